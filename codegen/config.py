@@ -1,0 +1,28 @@
+"""How a program is laid onto the GPU. None of it changes what the program computes."""
+
+from typing import NamedTuple
+
+
+class Config(NamedTuple):
+    """Overrides for the cost model, which chooses every field that is left as None.
+
+    | Field                    | Meaning                                                                           |
+    |--------------------------|-----------------------------------------------------------------------------------|
+    | `tile_m`, `tile_n`       | the part of the output that one thread block computes at a time                   |
+    | `swap`                   | puts N on the tensor cores' rows and M on their columns, which may be as few as 8 |
+    | `cluster_m`, `cluster_n` | neighbouring tiles along that axis that share one load of the other operand       |
+    | `split_k`                | thread blocks that each sum a part of K, and add their sums in a fixed order      |
+    | `warpgroups`             | groups of 128 threads that share the tile's rows                                  |
+    | `blocks_per_sm`          | 2 leaves half of each multiprocessor free for the next kernel to start loading    |
+    | `stages`                 | K blocks that are held in shared memory                                           |
+    """
+
+    tile_m: int | None = None
+    tile_n: int | None = None
+    swap: bool | None = None
+    cluster_m: int | None = None
+    cluster_n: int | None = None
+    split_k: int | None = None
+    warpgroups: int | None = None
+    blocks_per_sm: int | None = None
+    stages: int | None = None

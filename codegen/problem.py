@@ -1,0 +1,44 @@
+"""A program together with the sizes, strides and GPU of one call."""
+
+from typing import NamedTuple
+
+from codegen.ir import Buffer, Extents, Program
+
+
+class Target(NamedTuple):
+    arch: str  # such as "sm_90a"
+    sm_count: int
+
+
+class Layout(NamedTuple):
+    """Where a buffer's elements lie."""
+
+    strides: tuple[int, ...]  # in elements, one for each of the buffer's dimensions
+    aligned: bool  # whether the address is a multiple of 16
+
+
+class Problem(NamedTuple):
+    """B, M and N are at least 1. Each dot operand is `packed_along` k, and is readable even where K is 0."""
+
+    program: Program
+    extents: Extents
+    layouts: tuple[Layout, ...]  # one for each buffer
+    target: Target
+    batch_invariant: bool = False
+
+
+def packed_along(axis: str, buffer: Buffer, layout: Layout) -> bool:
+    """Whether the buffer consists of contiguous lines along `axis` that each start on a multiple of 16 bytes.
+
+    Bulk copies need this. Only the batch stride may be zero.
+    """
+    return (
+        layout.aligned
+        and buffer.divisor(axis) == 1
+        and all(
+            stride == 1
+            if dim.axis == axis
+            else stride * buffer.dtype.bytes % 16 == 0 and (stride > 0 or dim.axis == "b")
+            for dim, stride in zip(buffer.dims, layout.strides, strict=True)
+        )
+    )

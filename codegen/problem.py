@@ -8,6 +8,8 @@ from codegen.ir import Buffer, Extents, Program
 class Target(NamedTuple):
     arch: str  # such as "sm_90a"
     sm_count: int
+    family: str | None = None  # forces a kernel family in place of the table's choice
+    software_fp8: bool = False  # converts FP8 by bit arithmetic
 
 
 class Layout(NamedTuple):

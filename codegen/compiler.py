@@ -4,10 +4,13 @@ A kernel is a Python module that defines `entry`, a `cute.jit` function. Every p
 with a cutlass number type (an address is an `Int64`), and the last is the CUDA stream.
 """
 
+import contextlib
 import hashlib
 import inspect
 import linecache
+import os
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -29,3 +32,30 @@ def compile_source(source: str, arch: str, dump: Path | None = None) -> Any:
         *numbers, _ = inspect.signature(module["entry"]).parameters.values()
         examples = [parameter.annotation(0) for parameter in numbers]
         return cute.compile(module["entry"], *examples, cute.runtime.make_fake_stream(), options=options)
+
+
+def compile_object(source: str, arch: str) -> bytes:
+    """An object file that holds the host code and the kernels of `entry`."""
+    compiled = compile_source(source, arch)
+    with _COMPILING, _memory_file() as path:
+        compiled.export_to_c(str(path), function_name="entry")
+        return path.read_bytes()
+
+
+def load_object(code: bytes) -> Any:
+    """Links the result of `compile_object` into this process, and gives its `entry` as a `tvm_ffi.Function`."""
+    from cutlass import cute
+
+    with _COMPILING, _memory_file() as path:
+        path.write_bytes(code)
+        return cute.runtime.load_module(str(path), enable_tvm_ffi=True).entry
+
+
+@contextlib.contextmanager
+def _memory_file() -> Iterator[Path]:
+    """The DSL takes only paths. This one works when every disk is full or read-only."""
+    descriptor = os.memfd_create("cute_fp8")
+    try:
+        yield Path(f"/proc/self/fd/{descriptor}")
+    finally:
+        os.close(descriptor)

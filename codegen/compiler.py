@@ -9,6 +9,7 @@ import hashlib
 import inspect
 import linecache
 import os
+import platform
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -38,6 +39,7 @@ def compile_object(source: str, arch: str) -> bytes:
     """An object file that holds the host code and the kernels of `entry`."""
     compiled = compile_source(source, arch)
     with _COMPILING, _memory_file() as path:
+        _target_any_cpu(compiled.ir_module)
         compiled.export_to_c(str(path), function_name="entry")
         return path.read_bytes()
 
@@ -49,6 +51,18 @@ def load_object(code: bytes) -> Any:
     with _COMPILING, _memory_file() as path:
         path.write_bytes(code)
         return cute.runtime.load_module(str(path), enable_tvm_ffi=True).entry
+
+
+def _target_any_cpu(module: Any) -> None:
+    """By default host code uses every extension of the compiling CPU, and would crash a plainer one that loads it."""
+    from cutlass._mlir import ir
+
+    cpu, feature = {"x86_64": ("x86-64", "sse2"), "aarch64": ("generic", "neon")}[platform.machine()]
+    with module.context:
+        for operation in module.body.operations:
+            if operation.operation.name == "llvm.func":
+                operation.attributes["target_cpu"] = ir.StringAttr.get(cpu)
+                operation.attributes["target_features"] = ir.Attribute.parse(f'#llvm.target_features<["+{feature}"]>')
 
 
 @contextlib.contextmanager

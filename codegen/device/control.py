@@ -81,3 +81,8 @@ def ptx(text: str, *arguments: Value, returns: tuple[type, ...] = (), pure: bool
     if len(types) > 1:
         return tuple(kind(llvm.extractvalue(types[i], result, [i])) for i, kind in enumerate(returns))
     return tuple(kind(result) for kind in returns)
+
+
+def fresh_lane() -> Value:
+    """The lane's number, read anew, so that what follows from it is not hoisted out of loops into scarce registers."""
+    return ptx("mov.u32 $0, %laneid;", returns=(cutlass.Int32,))[0] & 31

@@ -1,0 +1,130 @@
+"""Turns a problem into a kernel's source, and the sizes to launch it with."""
+
+import functools
+import math
+from typing import NamedTuple
+
+from codegen import selection
+from codegen.analysis import Facts, analyse
+from codegen.config import Config
+from codegen.cost import Shape, grid_clusters
+from codegen.emit import emit
+from codegen.ir import Program
+from codegen.plan import LoopPlan, Plan, Tiling, round_up
+from codegen.problem import Problem, Target, packed_along
+from codegen.sizes import Sizes
+from mma_support.architectures import architecture
+
+_L2_BAND_BYTES = 16 << 20  # of the left operand, which stay in L2 while the right one streams past
+
+
+class Launchable(NamedTuple):
+    source: str
+    words: tuple[int, ...]
+    config: Config
+
+
+def specialize(problem: Problem, config: Config = Config()) -> Launchable:  # noqa: B008
+    request = _request(problem, config)
+    return launchable(problem, request.plan._replace(tiling=selection.choose(request, problem.extents.m)))
+
+
+def best_configs(problem: Problem, count: int) -> list[Config]:
+    """The configs that the cost model expects to be fastest, the best first."""
+    return [_config(tiling) for tiling in selection.ranked(_request(problem, Config()), problem.extents.m, count)]
+
+
+def launchable(problem: Problem, plan: Plan) -> Launchable:
+    extents, tiling = problem.extents, plan.tiling
+    clusters = int(grid_clusters(plan, _shape(problem), extents.m))
+    strides = tuple(layout.strides for layout in problem.layouts)
+    sizes = Sizes(extents.b, extents.m, extents.n, clusters, _band(problem, plan), extents.k, strides)
+    return Launchable(_source(problem.program, problem.target, plan), sizes.words(), _config(tiling))
+
+
+@functools.lru_cache(maxsize=1024)
+def _source(program: Program, target: Target, plan: Plan) -> str:
+    return emit(program, analyse(program, target), plan)
+
+
+def _config(tiling: Tiling) -> Config:
+    tiles, clusters = (tiling.rows, tiling.cols), (tiling.cluster_rows, tiling.cluster_cols)
+    order = -1 if tiling.swap else 1
+    others = tiling.split, tiling.warpgroups, tiling.blocks_per_sm, tiling.stages
+    return Config(*tiles[::order], tiling.swap, *clusters[::order], *others)
+
+
+def _band(problem: Problem, plan: Plan) -> int:
+    """As many rows as stay in L2, but at least those of a square wave of tiles; then evened out."""
+    tiling = plan.tiling
+    line = sum(
+        k * plan.buffer(name).dtype.bytes
+        for loop, k in zip(plan.loops, problem.extents.k, strict=True)
+        for name, axis in plan.operands(loop).items()
+        if axis == "m"
+    )
+    rows = max(_L2_BAND_BYTES // max(line, 1), math.isqrt(problem.target.sm_count * tiling.rows * tiling.cols))
+    span = tiling.span("m")
+    tiles = -(-problem.extents.m // span)
+    return -(-tiles // -(-tiles // max(rows // span, 1)))
+
+
+def _shape(problem: Problem) -> Shape:
+    extents = problem.extents
+    nodes = analyse(problem.program, problem.target).epilogue_nodes
+    return Shape(extents.b, extents.n, extents.k, problem.target.sm_count, nodes)
+
+
+def _request(problem: Problem, config: Config) -> selection.Request:
+    facts = analyse(problem.program, problem.target)
+    can_split = len(facts.loops) == 1 and facts.loops[0].additive and problem.program.offsets is None
+    can_split = can_split and not problem.batch_invariant
+    return selection.Request(untiled_plan(problem, facts), _shape(problem), config, facts.upcast_axis, can_split)
+
+
+def untiled_plan(problem: Problem, facts: Facts) -> Plan:
+    program, target = problem.program, problem.target
+    buffers, extents = program.buffers, problem.extents._asdict()
+
+    def names(positions: tuple[int, ...]) -> tuple[str, ...]:
+        return tuple(buffers[position].name for position in positions)
+
+    def contiguous_axis(position: int) -> tuple[str, str, bool]:
+        buffer, layout = buffers[position], problem.layouts[position]
+        strides = {dim.axis: stride for dim, stride in zip(buffer.dims, layout.strides, strict=True)}
+        axis = "m" if strides["m"] == 1 and strides["n"] != 1 else "n"
+        return buffer.name, axis, packed_along(axis, buffer, layout)
+
+    def paired(position: int) -> bool:
+        buffer = buffers[position]
+        return extents["n"] % 2 == 0 and packed_along("n", buffer, problem.layouts[position])
+
+    loops = tuple(
+        LoopPlan(
+            dots=tuple((buffers[dot.left].name, buffers[dot.right].name) for dot in loop.dots),
+            vectors=names(loop.vectors),
+            block=loop.block,
+            linear=loop.linear,
+            scratch=loop.scratch,
+            held=loop.held,
+            in_place=len(loop.in_place) == len(program.loops[position].carries),
+        )
+        for position, loop in enumerate(facts.loops)
+    )
+    # A block that spans its whole axis may as well be longer, since positions past the edge are ignored.
+    reductions = {(r.axis, round_up(r.block, 16) if r.block >= extents[r.axis] else r.block) for r in facts.reductions}
+    return Plan(
+        name=program.name if program.name.isidentifier() and program.name.isascii() else "kernel",
+        arch=target.arch,
+        family=target.family or architecture(target.arch).families[0],
+        software_fp8=target.software_fp8,
+        tiling=Tiling(False, *[0] * 8),
+        buffers=buffers,
+        scalars=program.scalars,
+        loops=loops,
+        vectors=names(facts.vectors),
+        matrices=tuple((buffers[position].name, paired(position)) for position in facts.matrices),
+        outputs=tuple(map(contiguous_axis, facts.outputs)),
+        reductions=tuple(sorted(reductions)),
+        offsets=None if program.offsets is None else buffers[program.offsets].name,
+    )

@@ -1,0 +1,117 @@
+"""The Hopper kernel: its launch, and the job of each warp.
+
+| Warps                    | Job                                           | Fills            | Reads |
+|--------------------------|-----------------------------------------------|------------------|-------|
+| the first `tiling.warps` | multiply, then run the epilogue               |                  | both  |
+| the next one             | loads operands by TMA                         | the stages       |       |
+| the next one             | gathers the epilogue's vectors                | the tile vectors |       |
+| the last two, as needed  | gather the vectors that change with K blocks  | the stages       |       |
+
+The kernel may start while its predecessor runs. Each warp waits for that before it touches global memory, and only
+then lets the successor start. The one exception is the early load of `Loader`.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from cutlass import cute
+from cutlass.cute.nvgpu import cpasync
+
+from codegen.device.context import Arguments, Context, Position
+from codegen.device.control import Value, either, when
+from codegen.device.epilogue import Chunk
+from codegen.device.ring import Ring
+from codegen.device.schedule import tiles
+from codegen.device.tile import Multiplier, Tile
+from codegen.device.vectors import stage_loop_vectors, stage_tile_vectors, stage_warps
+from codegen.hopper.loader import Descriptions, Loader, describe_operands, wait_for_predecessor
+from codegen.hopper.split_k import SplitTile, initialize_exchange
+from codegen.hopper.tma import Box
+from codegen.hopper.wgmma import Wgmma
+from codegen.plan import MAX_STAGES, Plan, shared_memory
+
+Compute = Callable[[Tile], None]
+
+
+def launch(plan: Plan, compute: Compute, sizes: Value, addresses: list, scalars: list, early: Value, stream: Any) -> None:
+    tiling = plan.tiling
+    arguments = Arguments.on_host(plan, sizes, addresses, scalars, early)
+    outputs = [box.describe(plan, arguments, cpasync.CopyBulkTensorTileS2GOp()) for box in _output_boxes(plan)]
+
+    @cute.kernel(preprocess=False)
+    def kernel(arguments: Arguments, operands: Descriptions, outputs: list) -> None:
+        _run(Context(plan, arguments), compute, operands, outputs)
+
+    kernel.set_name_prefix(f"cute_fp8_{plan.name}", remove_cutlass_symbol=True, keep_mangled_name=False)
+    kernel(arguments, describe_operands(plan, arguments), outputs).launch(
+        grid=[arguments.sizes.clusters * tiling.cluster, 1, 1],
+        block=[32 * (tiling.warps + 4), 1, 1],
+        cluster=[tiling.cluster, 1, 1] if tiling.cluster > 1 else None,
+        smem=int(shared_memory(plan).total),
+        min_blocks_per_mp=tiling.blocks_per_sm,
+        preferred_smem_carveout=100,
+        use_pdl=True,
+        stream=stream,
+    )
+
+
+def _output_boxes(plan: Plan) -> list[Box]:
+    chunks = {name: Chunk.of(plan, name) for name, _, _ in plan.outputs}
+    return [Box(name, c.across, c.along, c.lines, c.length) for name, c in chunks.items() if c.aligned]
+
+
+def _run(context: Context, compute: Compute, operands: Descriptions, outputs: list) -> None:
+    plan, tiling = context.plan, context.tiling
+    stages = Ring(context, 0, tiling.stages, tiling.multicast)
+    tile_vectors = Ring(context, 2 * MAX_STAGES, 1)
+    helper = context.warp - tiling.warps
+
+    with when(helper == 0):
+        for atom, _ in [*(described for loop in operands for described in loop), *outputs]:
+            cpasync.prefetch_descriptor(atom)
+    with when(helper == 1), cute.arch.elect_one():
+        stages.initialize(fillers=1 + 32 * stage_warps(plan))
+        tile_vectors.initialize(fillers=32)
+        if tiling.split > 1:
+            initialize_exchange(context)
+        cute.arch.mbarrier_init_fence()
+    if tiling.cluster > 1:
+        cute.arch.cluster_arrive_relaxed()
+        cute.arch.cluster_wait()
+    cute.arch.sync_threads()
+
+    moves_registers = plan.registers() + 40 > tiling.shared_registers and tiling.most_registers > tiling.shared_registers
+    loads, multiplies = either(helper >= 0)
+    with loads:
+        if moves_registers:
+            cute.arch.setmaxregister_decrease(int(tiling.loader_registers))
+        with when(helper == 0):
+            Loader(context, stages, operands).run()
+        if plan.vectors:
+            with when(helper == 1):
+                wait_for_predecessor()
+                stage_tile_vectors(context, Ring(context, tile_vectors.first_barrier, 1))
+        if stage_warps(plan):
+            with when((helper >= 2) & (helper < 2 + stage_warps(plan))):
+                wait_for_predecessor()
+                stage_loop_vectors(context, Ring(context, 0, tiling.stages), (helper - 2) * 32 + context.lane)
+    with multiplies:
+        if moves_registers:
+            cute.arch.setmaxregister_increase(int(tiling.most_registers))
+        _multiply(context, compute, (stages, tile_vectors), outputs)
+
+
+def _multiply(context: Context, compute: Compute, rings: tuple[Ring, Ring], outputs: list) -> None:
+    def store(box: Box, described: tuple[Any, Any], slot: Value, origin: Position) -> None:
+        cute.copy(described[0], *box.ends(context, described, slot, origin))
+
+    boxes = zip(_output_boxes(context.plan), outputs, strict=True)
+    bulk_stores = {box.name: functools.partial(store, box, described) for box, described in boxes}
+    multipliers: list[Multiplier] = [Wgmma(context, loop) for loop in context.plan.loops]
+    kind = SplitTile if context.tiling.split > 1 else Tile
+    wait_for_predecessor()
+    for work in tiles(context):
+        compute(kind(context, work, rings, multipliers, bulk_stores))
+    # Shared memory must outlive the stores that read it.
+    cute.arch.cp_async_bulk_wait_group(0, read=True)

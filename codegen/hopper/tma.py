@@ -1,0 +1,72 @@
+"""Bulk copies between a buffer and a swizzled box in shared memory. Loads fill in zeros past the buffer's edges."""
+
+from typing import Any, NamedTuple
+
+from cutlass import Int32, Int64, cute
+from cutlass.cute.nvgpu import cpasync, warpgroup
+
+from codegen.device import memory
+from codegen.device.context import Arguments, Context, Position
+from codegen.device.control import Value, select
+from codegen.plan import Plan
+
+_SWIZZLES = {16: "K_INTER", 32: "K_SW32", 64: "K_SW64", 128: "K_SW128"}
+LONGEST_LINE = 128
+
+
+def box_tensor(kind: Any, address: Value, lines: int, length: int, slots: tuple[int, int] | None = None) -> Any:
+    """A box in shared memory; with `slots`, that many boxes that many bytes apart."""
+    layout = _box_layout(kind, lines, length)
+    outer = layout.outer
+    if slots:
+        outer = cute.append(outer, cute.make_layout(slots[0], stride=slots[1] * 8 // kind.width))
+    alignment = 8 * min(length * kind.width // 8, LONGEST_LINE)
+    return cute.make_tensor(cute.recast_ptr(memory.pointer(kind, address, alignment), layout.inner, kind), outer)
+
+
+def _box_layout(kind: Any, lines: int, length: int) -> Any:
+    swizzle = getattr(warpgroup.SmemLayoutAtomKind, _SWIZZLES[min(length * kind.width // 8, LONGEST_LINE)])
+    return cute.tile_to_shape(warpgroup.make_smem_layout_atom(swizzle, kind), (lines, length), order=(0, 1))
+
+
+class Box(NamedTuple):
+    """`lines` along the axis `across`, each of `length` contiguous elements along the axis `along`."""
+
+    name: str
+    across: str
+    along: str
+    lines: int
+    length: int
+    sharers: int = 1  # thread blocks that each load a slice for all
+
+    def describe(self, plan: Plan, arguments: Arguments, op: Any, k: Value = None) -> tuple[Any, Any]:
+        """On the host: the copy's atom and its tensor of coordinates."""
+        sizes, size = arguments.sizes, plan.buffer(self.name).dtype.bytes
+        address, strides = arguments.place(plan, self.name)
+        extents = {"m": sizes.m, "n": sizes.n, "k": k}
+        shape = [extents[self.across], cute.math.max(extents[self.along], Int32(1))]
+        stride = [cute.assume(strides[self.across], divby=16 // size), 1]
+        if "b" in strides:
+            repeats = strides["b"] == 0
+            shape.append(select(repeats, Int32(1), sizes.b))
+            stride.append(cute.assume(select(repeats, Int64(16), strides["b"]), divby=16 // size))
+        kind = memory.UNSIGNED[size]
+        tensor = cute.make_tensor(memory.pointer(kind, address, 16), cute.make_layout(tuple(shape), stride=tuple(stride)))
+        box = (self.lines, self.length)
+        atom, coordinates = cpasync.make_tiled_tma_atom(op, tensor, _box_layout(kind, *box), box, self.sharers)
+        return atom, coordinates
+
+    def ends(
+        self, context: Context, described: tuple[Any, Any], address: Value, origin: Position, sharer: Value = 0
+    ) -> tuple[Any, Any]:
+        """In the kernel: this thread block's slice of the box, in shared memory and in the buffer."""
+        atom, coordinates = described
+        _, strides = context.arguments.place(context.plan, self.name)
+        if "b" in strides:
+            coordinates = coordinates[None, None, select(strides["b"] == 0, Int32(0), origin["b"])]
+        moved = cute.domain_offset((origin[self.across], origin[self.along]), coordinates)
+        outside = cute.local_tile(moved, (self.lines, self.length), (0, 0))
+        inside = box_tensor(memory.UNSIGNED[context.plan.buffer(self.name).dtype.bytes], address, self.lines, self.length)
+        boxes = (cute.group_modes(tensor, 0, 2) for tensor in (inside, outside))
+        inside, outside = cpasync.tma_partition(atom, sharer, cute.make_layout(self.sharers), *boxes)
+        return inside, outside

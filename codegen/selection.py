@@ -1,0 +1,87 @@
+"""Chooses a tiling.
+
+Every tiling is a compile, so one weight gets a small portfolio that together serves all M well, and each call takes
+the portfolio's best.
+"""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from codegen.config import Config
+from codegen.cost import Shape, microseconds
+from codegen.plan import Plan, Tiling
+from codegen.tilings import legal_tilings, pick
+from mma_support import BackendUnsupported
+
+PORTFOLIO = 12
+# The M that a portfolio is chosen for: powers of two, which are the commonest, count for more.
+_LADDER = np.array([*(1 << power for power in range(3, 15)), 48, 96, 160, 192, 320, 384, 640, 768, 1280, 1536, 3072])
+_LADDER_WEIGHTS = np.where(_LADDER & (_LADDER - 1), 1.0, 2.0)
+
+
+class Request(NamedTuple):
+    """All that the choice depends on, other than M."""
+
+    plan: Plan  # its tiling is ignored
+    shape: Shape
+    config: Config
+    upcast_axis: str | None
+    can_split: bool
+
+
+@functools.lru_cache(maxsize=128)
+def _candidates(plan: Plan, config: Config, upcast_axis: str | None, can_split: bool) -> list[Tiling]:
+    swaps = (upcast_axis != "m", upcast_axis == "m") if config.swap is None else (config.swap,)
+    found = [legal_tilings(plan, config, swap, upcast_axis, can_split) for swap in swaps]
+    if legal := [tilings for tilings in found if isinstance(tilings, Tiling)]:
+        return legal
+    given = {field: value for field, value in config._asdict().items() if value is not None}
+    raise BackendUnsupported(f"{plan.name} cannot run on {plan.arch}{f' with {given}' if given else ''}: {found[0]}")
+
+
+def _times(request: Request, candidates: list[Tiling], m: np.ndarray) -> np.ndarray:
+    """For each M, the time of each candidate."""
+    times = [microseconds(request.plan._replace(tiling=tilings), request.shape, m[:, None]) for tilings in candidates]
+    return np.concatenate(times, axis=1)
+
+
+def _keep(candidates: list[Tiling], positions: list[int]) -> list[Tiling]:
+    starts = np.cumsum([0, *(len(tilings.rows) for tilings in candidates)])
+    return [
+        pick(tilings, np.array([position - start for position in positions if start <= position < end], dtype=int))
+        for tilings, start, end in zip(candidates, starts, starts[1:], strict=False)
+    ]
+
+
+@functools.lru_cache(maxsize=1024)
+def _portfolio(request: Request) -> list[Tiling]:
+    """Greedily, the tilings that most shorten the geometric mean of the ladder's times."""
+    candidates = _candidates(request.plan, request.config, request.upcast_axis, request.can_split)
+    times = np.log(_times(request, candidates, _LADDER))
+    best = times.min(axis=1, keepdims=True) + 0.5  # no tiling gets credit for being less bad than this
+    chosen: list[int] = []
+    while len(chosen) < PORTFOLIO:
+        gains = _LADDER_WEIGHTS @ np.maximum(best - times, 0)
+        if gains.max() < 0.01:
+            break
+        chosen.append(int(gains.argmax()))
+        best = np.minimum(best, times[:, chosen[-1:]])
+    return _keep(candidates, chosen)
+
+
+def _fastest(request: Request, candidates: list[Tiling], m: int, count: int) -> list[Tiling]:
+    order = np.argsort(_times(request, candidates, np.array([m]))[0], kind="stable")[:count]
+    kept = (tilings for position in order for tilings in _keep(candidates, [position]))
+    return [pick(tilings, 0) for tilings in kept if len(tilings.rows)]
+
+
+def choose(request: Request, m: int) -> Tiling:
+    return _fastest(request, _portfolio(request), m, 1)[0]
+
+
+def ranked(request: Request, m: int, count: int) -> list[Tiling]:
+    """The best tilings for this one M, whether or not they are in the portfolio."""
+    candidates = _candidates(request.plan, request.config, request.upcast_axis, request.can_split)
+    return _fastest(request, candidates, m, count)

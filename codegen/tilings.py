@@ -1,0 +1,110 @@
+"""The tilings that can run a plan."""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from codegen.config import Config
+from codegen.plan import MAX_STAGES, WARP_ROWS, WARPGROUP_ROWS, Number, Plan, Tiling, shared_memory
+from mma_support.architectures import architecture
+
+_SHAPES = ((64, 1), (128, 2), (192, 3), (256, 2))  # rows, and the warpgroups that share them
+_COLS = (8, *range(16, 257, 16))
+_CLUSTERS = ((1, 1), (2, 1), (1, 2))
+_SPLITS = (1, 2, 3, 4, 6, 8)
+_HALF_SM_BYTES = 111 * 1024  # leaves room for a small kernel between two GEMMs
+_LEAST_STAGING, _MOST_STAGING = 2048, 4096
+
+
+def _grid(config: Config, swap: bool) -> Tiling:
+    """Every combination of the usual choices, with those of the config in their place."""
+    rows, cols = (config.tile_n, config.tile_m) if swap else (config.tile_m, config.tile_n)
+    across, along = (config.cluster_n, config.cluster_m) if swap else (config.cluster_m, config.cluster_n)
+    choices = (
+        sorted({(rows or usual_rows, config.warpgroups or groups) for usual_rows, groups in _SHAPES}),
+        [(cols,)] if cols else [(usual,) for usual in _COLS],
+        [(1,), (2,)],
+        sorted({(across or usual[0], along or usual[1]) for usual in _CLUSTERS}),
+        [(split,) for split in ((config.split_k,) if config.split_k else _SPLITS)],
+        [(blocks,) for blocks in ((config.blocks_per_sm,) if config.blocks_per_sm else (1, 2))],
+    )
+    picks = np.indices([len(choice) for choice in choices]).reshape(len(choices), -1)
+    rows, groups, cols, *others = itertools.chain(
+        *(np.array(choice)[pick].T for choice, pick in zip(choices, picks, strict=True))
+    )
+    return Tiling(swap, rows, cols, groups, *others)
+
+
+def _with_buffers(plan: Plan, config: Config) -> Tiling:
+    """Spends shared memory on stages first, and what is left on staging the output."""
+    tiling = plan.tiling._replace(staging=_LEAST_STAGING)
+    capacity = architecture(plan.arch).shared_memory
+    capacity = np.where(tiling.blocks_per_sm == 1, capacity, min(capacity // 2, _HALF_SM_BYTES))
+    empty = shared_memory(plan._replace(tiling=tiling))
+    stage = np.maximum(empty.stage_bytes + empty.vector_stage_bytes, 1)
+    stages = np.minimum((capacity - empty.total) // stage, MAX_STAGES)
+    if config.stages:
+        stages = np.where(stages >= config.stages, config.stages, 0)
+    spare = (capacity - empty.total - stages * stage) // tiling.warps // 1024 * 1024
+    return tiling._replace(stages=stages, staging=np.minimum(_LEAST_STAGING + spare, _MOST_STAGING))
+
+
+def _rules(plan: Plan, upcast_axis: str | None, can_split: bool) -> Iterator[tuple[Number, str]]:
+    """What must hold of a tiling, and what to say if it holds of none."""
+    tiling = plan.tiling
+    yield upcast_axis in (None, tiling.row_axis), "an 8-bit operand of a mixed dot must be on the tensor cores' rows"
+    yield (
+        (tiling.rows % (WARPGROUP_ROWS * tiling.warpgroups) == 0) & (tiling.rows <= 256) & (tiling.warpgroups <= 3),
+        "a tile has up to 256 rows, in multiples of 64 for each of up to 3 warpgroups",
+    )
+    yield (
+        (tiling.cols % (8 * tiling.col_passes) == 0) & (tiling.cols <= 256),
+        "a tile has up to 256 columns, in multiples of 8",
+    )
+    yield (
+        (tiling.cluster <= 8)
+        & (tiling.cols % (8 * tiling.cluster_rows) == 0)
+        & (tiling.rows % (8 * tiling.cluster_cols) == 0),
+        "a cluster has up to 8 thread blocks, which each load a multiple of 8 lines",
+    )
+    yield (tiling.split == 1) | can_split, "K can be split only in one plain sum, with no groups or batch invariance"
+    across, along = plan.reduced(tiling.row_axis), plan.reduced(tiling.col_axis)
+    by_rows = [block for axis, block in plan.reductions if axis == tiling.row_axis]
+    yield (
+        (tiling.cols % along == 0)
+        & (tiling.rows % across == 0)
+        & all(block % (WARP_ROWS if axis == tiling.row_axis else 8) == 0 for axis, block in plan.reductions)
+        & ((not by_rows) | (tiling.row_passes == 1) & (tiling.split == 1)),
+        "a tile must hold whole blocks of each reduction, so their sizes must be multiples of 16, up to 256",
+    )
+    single = plan._replace(tiling=tiling._replace(col_passes=1))
+    yield (
+        (plan.registers() <= tiling.most_registers)
+        & (tiling.blocks_per_sm <= 2)
+        & (tiling.warpgroups * tiling.blocks_per_sm <= 4)
+        & ((tiling.col_passes == 1) | (single.registers() > tiling.most_registers)),
+        "its accumulators do not fit in the registers",
+    )
+    shared = shared_memory(plan)
+    yield (
+        (tiling.stages >= 2) & ((shared.exchange > 0) | (shared.exchange_bytes <= shared.staging)),
+        "its operands do not fit in shared memory",
+    )
+
+
+def legal_tilings(plan: Plan, config: Config, swap: bool, upcast_axis: str | None, can_split: bool) -> Tiling | str:
+    """The legal tilings that agree with the config, as arrays, or the reason that there is none."""
+    tiling = _with_buffers(plan._replace(tiling=_grid(config, swap)), config)
+    legal = np.ones(len(tiling.rows), dtype=bool)
+    for holds, reason in _rules(plan._replace(tiling=tiling), upcast_axis, can_split):
+        legal &= holds
+        if not legal.any():
+            return reason
+    return pick(tiling, legal)
+
+
+def pick(tilings: Tiling, which: Number) -> Tiling:
+    """Some of an array of tilings or, given one position, that tiling in plain numbers."""
+    fields = [field[which] if np.ndim(field) else field for field in tilings]
+    return Tiling(*(field.item() if isinstance(field, np.generic) else field for field in fields))

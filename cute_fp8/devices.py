@@ -10,7 +10,8 @@ import torch
 
 from codegen import settings
 from codegen.problem import Target
-from mma_support import architecture
+from cute_fp8.dtypes import to_dtype
+from mma_support import Atom, architecture, find_atom
 
 Device = torch.device | str | int | None
 
@@ -58,6 +59,13 @@ def _target(index: int) -> Target:
     return named_target(f"sm_{gpu.major}{gpu.minor}", gpu.multi_processor_count)
 
 
+def chosen_target(arch: str | None = None, sm_count: int | None = None) -> Target:
+    """The target that a user names, or else the current GPU's, or else an H100's."""
+    if arch is None and torch.cuda.is_available():
+        return target()._replace(sm_count=sm_count or target().sm_count)
+    return named_target(arch or "sm_90a", sm_count)
+
+
 def is_fp8_accelerated(device: Device = None) -> bool:
     """Whether the device, by default the current GPU, has FP8 tensor cores. False where there is no GPU."""
     if not torch.cuda.is_available() or torch.version.hip:
@@ -65,6 +73,12 @@ def is_fp8_accelerated(device: Device = None) -> bool:
     if isinstance(device, str | torch.device) and torch.device(device).type != "cuda":
         return False
     return torch.cuda.get_device_capability(device) >= (8, 9)
+
+
+def mma_atom(a: torch.dtype, b: torch.dtype, arch: str | None = None) -> Atom:
+    """The tensor-core instruction that multiplies these types. A notebook draws its layout."""
+    gpu = chosen_target(arch)
+    return find_atom(gpu.arch, to_dtype(a), to_dtype(b), gpu.family, software_fp8=gpu.software_fp8)
 
 
 _rehearsal: contextvars.ContextVar[tuple[Target, set[str]] | None] = contextvars.ContextVar("rehearsal", default=None)

@@ -3,6 +3,7 @@
 from itertools import product
 from typing import NamedTuple
 
+from mma_support import picture
 from mma_support.architectures import architecture
 from mma_support.dtypes import DType
 from mma_support.errors import BackendUnsupported
@@ -25,6 +26,15 @@ class Atom(NamedTuple):
     k: int
     layouts: tuple[str, ...]  # which axis of an operand may be the contiguous one: "k", "mn"
     threads: int  # how many issue it together
+
+    def svg(self, n: int = 8) -> str:
+        """A picture of which thread holds each element, at width `n`. A notebook shows it by itself."""
+        if n not in self.n:
+            raise ValueError(f"{self.op} has no width {n}; it has {self.n}")
+        return picture.draw(self, n)
+
+    def _repr_svg_(self) -> str:
+        return self.svg()
 
 
 _WIDTHS = tuple(range(8, 257, 8))

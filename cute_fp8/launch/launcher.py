@@ -1,0 +1,287 @@
+"""Writes a trace as one straight-line Python function: its guards, its allocations, and a call for each launch."""
+
+import ctypes
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._pytree import tree_flatten, tree_leaves
+
+from codegen import backend, cache
+from codegen.config import Config
+from codegen.problem import Problem, Target
+from cute_fp8 import devices
+from cute_fp8.casting import k_major_copy
+from cute_fp8.language import tracer
+from cute_fp8.language.aliasing import overlap, span
+from cute_fp8.language.checks import Hazard
+from cute_fp8.language.errors import invalid, unsupported
+from cute_fp8.language.floats import FloatArgument
+from cute_fp8.language.host import Allocate, Call, Host, Root, View
+from cute_fp8.language.interpreter import interpret
+from cute_fp8.language.lowering import Launch
+from cute_fp8.language.values import Proxy
+from cute_fp8.launch import layouts
+from cute_fp8.launch.guards import Guards
+from cute_fp8.launch.script import indented
+from mma_support import BackendUnsupported
+
+MISS = object()  # what a guarded launcher returns for a call that it does not fit
+
+
+class Options(NamedTuple):
+    backend: str = "cute"
+    config: Config = Config()
+    fast_accum: bool = False
+    batch_invariant: bool = False
+
+
+class Binding:
+    """One trace of a function, for calls that are like this one. It lives only until its launcher is written."""
+
+    def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any, options: Options) -> None:
+        self.options, self.arity = options, len(args)
+        self.guards = Guards(function, args, kwargs)
+        self.host = Host(self.guards.tensors)
+        args, kwargs = self.guards.with_symbolic_floats(args, kwargs, self.host.conditions)
+        self.result = self.host.views(tracer.run(function, args, kwargs, self.host, options.fast_accum))
+        self.launches = [step for step in self.host.steps if isinstance(step, Launch)]
+        self.given = {root.variable: root for root in self.host.roots.values() if root.given}
+        self.tensors = dict(self.guards.tensors.values())
+        # Only the low bits of an address matter to a kernel. The allocator's are zero.
+        self.misalignment = {variable: self.tensors[variable].data_ptr() % 16 for variable in self.given}
+        for launch in self.launches:
+            for hazard in launch.hazards:
+                written, other = launch.views[hazard.written], launch.views[hazard.other]
+                if written.root is other.root:
+                    _check_overlap(launch, hazard, 0)
+
+    def problem(self, launch: Launch, target: Target) -> Problem:
+        return layouts.problem(launch, self.misalignment, target, self.options.batch_invariant)
+
+    def written(self) -> list[torch.Tensor]:
+        """The given tensors that a call changes."""
+        stored = {launch.views[store.buffer].root for launch in self.launches for store in launch.program.stores}
+        return [self.tensors[name] for name, root in self.given.items() if root in stored or root.twin._version]
+
+    def guarded(self, tuned: Mapping[Problem, Config]) -> Callable[..., Any]:
+        """A function of `(args, kwargs)`, which returns `MISS` unless the trace holds for them."""
+        writer = _Writer(self, tuned, early=0)
+        miss = f"return {self.guards.constant(MISS)}"
+        aligned = " | ".join(
+            f"p_{variable} ^ {bits}".removesuffix(" ^ 0") for variable, bits in self.misalignment.items()
+        )
+        conditions = [self.guards.tensor_condition(), *self.guards.conditions, *dict.fromkeys(self.host.conditions)]
+        checks = [
+            f"({self._parameters()}) = args",
+            *(f"{variable} = {path}" for variable, path in self.guards.paths.items()),
+            f"if not ({' and '.join(conditions)}): {miss}",
+        ]
+        lines = ["try:", *indented(checks), "except Exception:", *indented([miss]), *writer.addresses()]
+        if aligned:
+            lines.append(f"if ({aligned}) & 15: {miss}")
+        return writer.define("args, kwargs", lines)
+
+    def unguarded(self, tuned: Mapping[Problem, Config], early: int, otherwise: Any) -> Callable[..., Any]:
+        """A function of the call's own arguments. It calls `otherwise` if a float takes the trace another way."""
+        writer = _Writer(self, tuned, early)
+        takes_keywords = self.guards.conditions[0] != "not kwargs"
+        parameters = self._parameters() + "**kwargs" * takes_keywords
+        lines = [f"{variable} = {self.guards.paths[variable]}" for variable in self.given]
+        if conditions := " and ".join(dict.fromkeys(self.host.conditions)):
+            lines.append(f"if not ({conditions}): return {self.guards.constant(otherwise)}({parameters})")
+        return writer.define(parameters, lines + writer.addresses())
+
+    def _parameters(self) -> str:
+        return "".join(f"a{at}, " for at in range(self.arity))
+
+
+class _Writer:
+    """The lines that follow the guards. A root's tensor is in its `variable`, and its address in `p_<variable>`."""
+
+    def __init__(self, binding: Binding, tuned: Mapping[Problem, Config], early: int) -> None:
+        self.binding, self.tuned, self.early = binding, tuned, early
+        self.constant = binding.guards.constant
+        on_gpu = [launch.device for launch in binding.launches if launch.device.type == "cuda"]
+        self.gpu = on_gpu[0] if on_gpu else None
+        if len(set(on_gpu)) > 1:
+            raise invalid("all of a kernel's loops must run on one GPU", binding.launches[-1].line)
+
+    def addresses(self) -> list[str]:
+        return [f"p_{variable} = {variable}.data_ptr()" for variable in self.binding.given]
+
+    def define(self, parameters: str, head: list[str]) -> Callable[..., Any]:
+        lines = list(head)
+        again: list[Callable[..., Any]] = []
+        if self.gpu is not None:
+            call = f"{self.constant(_on_device)}({self.gpu.index}, {self.constant(again)}[0])({parameters})"
+            lines.append(f"if {self.constant(devices.current_device)}() != {self.gpu.index}: return {call}")
+        for launch in self.binding.launches:  # before any step, so that a refused call changes nothing
+            lines += self._overlap_checks(launch)
+        for step in self.binding.host.steps:
+            write: Any = {Allocate: self._allocate, Call: self._call, Launch: self._launch}[type(step)]
+            lines += write(step)
+        again.append(self.constant.define(parameters, [*lines, f"return {self._expression(self.binding.result)}"]))
+        return again[0]
+
+    def _tensor(self, view: View) -> str:
+        twin = view.root.twin
+        if view[1:] == (0, twin.dtype, twin.shape, twin.stride()):
+            return view.root.variable
+        return f"{self.constant(_view_of)}({view.root.variable}, *{self.constant(view[1:])})"
+
+    def _expression(self, tree: Any) -> str:
+        """Rebuilds a nest of containers that holds views, float arguments and constants."""
+        if isinstance(tree, View):
+            return self._tensor(tree)
+        if type(tree) is FloatArgument:
+            return tree.expression
+        if type(tree) is tuple:
+            return f"({''.join(self._expression(item) + ', ' for item in tree)})"
+        leaves, structure = tree_flatten(tree, is_leaf=lambda item: isinstance(item, View))
+        if not structure.is_leaf():
+            return f"{self.constant(structure.unflatten)}({self._expression(tuple(leaves))})"
+        if isinstance(tree, Proxy):
+            raise BackendUnsupported("a kernel cannot return a tile; store it in a tensor, and return that")
+        if hasattr(tree, "__dict__") or hasattr(type(tree), "__slots__"):
+            if callable(tree) or isinstance(tree, int | float | str | tuple):
+                return self.constant(tree)
+            return self._object(tree)
+        return self.constant(tree)
+
+    def _object(self, value: Any) -> str:
+        """A result such as a `ScaledTensor`: a new instance, whose attributes are rebuilt."""
+        slots = [name for kind in type(value).__mro__ for name in getattr(kind, "__slots__", ()) if name[:2] != "__"]
+        state = {name: getattr(value, name) for name in (*getattr(value, "__dict__", ()), *slots)}
+        items = self._expression(tuple(self.binding.host.views(state).items()))
+        return f"{self.constant(_instance)}({self.constant(type(value))}, {items})"
+
+    def _allocate(self, step: Allocate) -> list[str]:
+        root, _, dtype, shape, strides = step.view
+        arguments = ", ".join(map(self.constant, (shape, strides, dtype)))
+        if root.device == self.gpu:
+            return [f"{root.variable} = {self.constant(devices.empty_strided_cuda)}({arguments})"]
+        return [f"{root.variable} = {self.constant(devices.empty_strided)}({arguments}, {self.constant(root.device)})"]
+
+    def _call(self, step: Call) -> list[str]:
+        function, args, kwargs = self.constant(step.function), step.args, step.kwargs
+        lines = [f"results = {function}(*{self._expression(tuple(args))}, **{self._expression(kwargs)})"]
+        for at, view in enumerate(step.made):
+            if view is not None:
+                traced = self.constant((view.shape, view.strides, view.dtype, view.root.device))
+                lines.append(f"{view.root.variable} = {self.constant(_as_traced)}(results, {at}, *{traced})")
+        return lines
+
+    def _overlap_checks(self, launch: Launch) -> list[str]:
+        lines = []
+        for hazard in launch.hazards if launch.device.type != "meta" else ():
+            written, other = launch.views[hazard.written], launch.views[hazard.other]
+            if written.root is not other.root:
+                distance = f"p_{other.root.variable} - p_{written.root.variable}"
+                apart = written.offset - other.offset
+                low, high = self.constant(apart - span(other)), self.constant(apart + span(written))
+                check = self.constant(functools.partial(_check_overlap, launch, hazard))
+                lines.append(f"if {low} < {distance} < {high}: {check}({distance})")
+        return lines
+
+    def _launch(self, launch: Launch) -> list[str]:
+        program, extents, device = launch.program, launch.extents, launch.device
+        options = self.binding.options
+        if 0 in (extents.m, extents.n) or (extents.b == 0 and program.offsets is None):
+            return []
+        numbers = list(map(self._expression, launch.numbers))
+        # With no groups there is only the zeroing of the rows past the last one.
+        if device.type != "meta" and (options.backend == "reference" or device.type == "cpu" or extents.b == 0):
+            run = self.constant(functools.partial(interpret, program, extents, exact=options.batch_invariant))
+            return [f"{run}({self._expression(launch.views)}, [{', '.join(numbers)}])"]
+        if device.type not in ("cuda", "meta"):
+            raise unsupported(f'kernels run on CUDA or the CPU; for {device}, pass backend="reference"', launch.line)
+
+        lines, addresses = [], []
+        copied = layouts.copied_operands(launch, self.binding.misalignment)
+        for at, view in enumerate(launch.views):
+            if at in copied:
+                lines.append(f"copy{at} = {self.constant(k_major_copy)}({self._tensor(copied[at])})")
+                addresses.append(
+                    f"copy{at}{'.untyped_storage()' * (0 in view.shape)}.data_ptr()"
+                )  # an empty one has none
+            else:
+                addresses.append(_address(view.root) + f" + {self.constant(view.offset)}" * bool(view.offset))
+        if device.type == "meta":
+            rehearsed = options.backend == "cute" and extents.b > 0
+            problem = self.binding.problem(launch, devices.named_target("sm_90a"))
+            source_for = self.constant(
+                lambda target: specialize(problem._replace(target=target), options.config).source
+            )
+            return [*lines, f"{self.constant(devices.rehearse)}({source_for})"] if rehearsed else []
+
+        problem = self.binding.problem(launch, devices.target(device))
+        launchable = specialize(problem, self.tuned.get(problem, options.config), launch)
+        entry = cache.load(launchable.source, problem.target.arch)
+        # A copy is made by the kernel just before this one, so it cannot be loaded early.
+        early = 0 if copied or len(self.binding.launches) > 1 else self.early
+        return [*lines, *self._gpu_call(entry, launchable.words, [*addresses, *numbers], early, device.index)]
+
+    def _gpu_call(self, entry: Any, words: tuple[int, ...], arguments: list[str], early: int, index: int) -> list[str]:
+        """Every launch of a decorated kernel on a GPU is this line."""
+        array = (ctypes.c_int64 * len(words))(*words)
+        self.constant(array)  # keeps it alive
+        stream = f"{self.constant(devices.raw_stream)}({index})"
+        sizes = self.constant(ctypes.addressof(array))
+        return [f"{self.constant(entry)}({', '.join([sizes, *arguments, str(early), stream])})"]
+
+
+def specialize(problem: Problem, config: Config, launch: Launch | None = None) -> backend.Launchable:
+    """The back end's kernel for a problem, or its refusal with the line of the user's loop."""
+    try:
+        return backend.specialize(problem, config)
+    except BackendUnsupported as error:
+        if launch is None:
+            raise
+        raise unsupported(str(error), launch.line) from None
+
+
+def _address(root: Root) -> str:
+    return f"p_{root.variable}" if root.given else f"{root.variable}.data_ptr()"
+
+
+def _on_device(index: int, function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with torch.cuda.device(index):
+            return function(*args, **kwargs)
+
+    return call
+
+
+def _view_of(root: torch.Tensor, offset: int, dtype: torch.dtype, shape: Any, strides: Any) -> torch.Tensor:
+    start = (root.storage_offset() * root.element_size() + offset) // dtype.itemsize
+    if dtype is root.dtype:
+        return (root.detach() if root.requires_grad else root).as_strided(shape, strides, start)
+    return root.new_empty(0, dtype=dtype).set_(root.untyped_storage(), start, shape, strides)
+
+
+def _as_traced(results: Any, at: int, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """A replayed call's result. Torch does not promise the strides that its twin had, and autocast changes types."""
+    result = results if isinstance(results, torch.Tensor) else tree_leaves(results)[at]
+    if result.stride() == strides and result.dtype is dtype and result.device == device and not result.storage_offset():
+        return result
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device).copy_(result)
+
+
+def _instance(kind: type, state: Any) -> Any:
+    instance: Any = object.__new__(kind)
+    for name, value in state:
+        object.__setattr__(instance, name, value)
+    return instance
+
+
+def _check_overlap(launch: Launch, hazard: Hazard, distance_of_roots: int) -> None:
+    written, other = launch.views[hazard.written], launch.views[hazard.other]
+    distance = distance_of_roots + other.offset - written.offset
+    if not (hazard.may_coincide and distance == 0) and overlap(written, other, distance):
+        raise invalid(
+            f"`{written.root.name}` is written, and overlaps `{other.root.name}`, which other tiles read or write; "
+            "only an elementwise update such as `out[i, j] = out[i, j] + ...` can be in place. Use a separate output",
+            hazard.line,
+        )

@@ -92,7 +92,7 @@ def _fp8(x: torch.Tensor, form: Minifloat, saturate: bool, rounding: str, random
     steps = clamped * (254 + form.mantissa_bits - exponent << 23).view(torch.float32)
     whole = steps.round() if rounding == "nearest" else steps.floor()
     if random is not None:
-        whole = whole + (steps - whole > (random >> 9).float() * 2.0**-23)
+        whole = whole + (steps - whole >= 1 - (random >> 9).float() * 2.0**-23)
     elif rounding == "up":
         whole = torch.where(negative, whole, steps.ceil())
     code = whole.int() + (exponent - (128 - form.bias) << form.mantissa_bits)

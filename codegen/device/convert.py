@@ -27,10 +27,13 @@ def encode(values: Sequence[Value], cast: Cast, software: bool, random: Sequence
     rounding = cast.rounding or roundings(dtype)[0]
     if dtype in MINIFLOATS:
         floats = [_odd_float(value) if isinstance(value, Float64) else _float(value) for value in values]
-        if rounding == "nearest" and not software and dtype in _PAIRS:
+        form, noise = MINIFLOATS[dtype], random or [None] * len(floats)
+        if dtype in _PAIRS and not software and rounding == "nearest":
             return _fp8_by_hardware(floats, cast)
-        noise = random or [None] * len(floats)
-        form = MINIFLOATS[dtype]
+        if dtype in _PAIRS and not software and cast.saturate:  # the instruction then has nothing left to round
+            sums = [_round_to_grid(x, form, rounding, r) for x, r in zip(floats, noise, strict=True)]
+            rounded = [_signed(total - offset, x) for (offset, total), x in zip(sums, floats, strict=True)]
+            return _fp8_by_hardware(rounded, cast)
         return _pack([_fp8(x, form, cast.saturate, rounding, r) for x, r in zip(floats, noise, strict=True)], 8)
     if dtype is DType.E8M0:
         return _pack([_e8m0(_odd_float(value), cast.saturate, rounding) for value in values], 8)
@@ -94,9 +97,11 @@ def random_bits(seed: Int64, position: Int64) -> Uint32:
     return mix(Uint32(position) * first + Uint32(position >> 32) * third + key, mix(key, Uint32(seed)))
 
 
-def larger_magnitudes(a: Uint32, b: Uint32, dtype: Format) -> Uint32:
-    """The larger magnitude in each field of two words of F32, F16 or BF16. NaN is the largest."""
+def larger_magnitudes(a: Uint32, b: Uint32, dtype: Format, software: bool) -> Uint32:
+    """The larger magnitude in each field of two words of F32, F16 or BF16, or NaN. A 16-bit result may be negative."""
     kind = "f32" if dtype is DType.F32 else "f16x2" if dtype is DType.F16 else "bf16x2"
+    if dtype is not DType.F32 and not software:  # sm_80 lacks this instruction too
+        return _one(Uint32, f"max.NaN.xorsign.abs.{kind} $0, $1, $2;", a, b)
     return _one(Uint32, f"{{.reg .b32 a, b; abs.{kind} a, $1; abs.{kind} b, $2; max.NaN.{kind} $0, a, b;}}", a, b)
 
 
@@ -177,25 +182,33 @@ def _fp8_by_hardware(floats: Sequence[Float32], cast: Cast) -> list[Uint32]:
     return words
 
 
+def _round_to_grid(x: Float32, form: Minifloat, rounding: str, random: Uint32 | None) -> tuple[Float32, Float32]:
+    """A power of two whose last bit is worth one step of the format near x, and its sum with |x|.
+
+    The addition does the rounding, and leaves the number of steps in the sum's low bits.
+    """
+    ceiling, lowest = Float32(form.magnitude(form.largest_code + 1)), Float32(2.0 ** (1 - form.bias))
+    magnitude = _one(Float32, "min.NaN.f32 $0, $1, $2;", abs(x), ceiling)
+    binade = (_one(Float32, "max.f32 $0, $1, $2;", magnitude, lowest).bitcast(Uint32) & _INFINITY).bitcast(Float32)
+    offset = binade * 2.0 ** (23 - form.mantissa_bits)
+    if rounding == "up":
+        return offset, abs(_one(Float32, "add.rp.f32 $0, $1, $2;", _signed(magnitude, x), _signed(offset, x)))
+    if random is not None:
+        step = 2.0**-form.mantissa_bits
+        noise = (random >> 9 | Float32(step).bitcast(Uint32)).bitcast(Float32) - step  # uniform in [0, step)
+        magnitude = _one(Float32, "fma.rz.f32 $0, $1, $2, $3;", noise, binade, magnitude)
+    return offset, _one(Float32, f"add.{'rn' if rounding == 'nearest' else 'rz'}.f32 $0, $1, $2;", magnitude, offset)
+
+
+def _signed(magnitude: Float32, sign: Float32) -> Float32:
+    return _one(Float32, "copysign.f32 $0, $1, $2;", sign, magnitude)
+
+
 def _fp8(x: Float32, form: Minifloat, saturate: bool, rounding: str, random: Uint32 | None) -> Uint32:
-    """Counts the steps of the format's grid in |x|, rounds the count, and adds it to the code of the binade."""
     magnitude, sign = _magnitude(x), x.bitcast(Uint32) >> 24 & 0x80
-    ceiling = Float32(form.magnitude(form.largest_code + 1)).bitcast(Uint32)
-    clamped = select(magnitude < ceiling, magnitude, ceiling)
-    lowest = 128 - form.bias << 23
-    binade = select(clamped > lowest, clamped, lowest) & _INFINITY
-    steps = clamped.bitcast(Float32) * (Uint32(254 + form.mantissa_bits << 23) - binade).bitcast(Float32)
-    shifted = steps + 2.0**23  # the addition rounds to the nearest integer, and leaves it in the low bits
-    code = (shifted.bitcast(Uint32) & 0xFF) + (binade - lowest >> 23 - form.mantissa_bits)
-    if rounding != "nearest":
-        nearest = shifted - 2.0**23
-        code = select(nearest > steps, code - 1, code)
-        fraction = steps - select(nearest > steps, nearest - 1.0, nearest)
-        if random is not None:
-            uniform = (random >> 9 | 0x3F800000).bitcast(Float32) - 1.0
-            code = select(fraction > uniform, code + 1, code)
-        elif rounding == "up":
-            code = select((fraction > 0.0) & (sign == 0), code + 1, code)
+    offset, total = (part.bitcast(Uint32) for part in _round_to_grid(x, form, rounding, random))
+    first_binade = 128 - form.bias + 23 - form.mantissa_bits << form.mantissa_bits
+    code = total - offset + (offset >> 23 - form.mantissa_bits) - first_binade
     capped = select(code > form.largest_code, Uint32(form.largest_code), code)
     if saturate:
         code = capped

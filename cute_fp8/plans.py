@@ -1,0 +1,98 @@
+"""What makes a warm call cheap: a key that describes the arguments, and a plan for each key that has been checked."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from codegen.config import Config
+from cute_fp8.decorator import kernel
+from cute_fp8.scaled_tensor import ScaledTensor
+
+Plan = Callable[..., Any]
+
+LIMIT = 8192  # past this many plans, the oldest is forgotten
+known: dict[Any, Plan] = {}
+_lock = threading.Lock()
+
+
+def describe(x: Any) -> Any:
+    """All of an argument that a plan may depend on."""
+    if type(x) is ScaledTensor:
+        return x.signature
+    try:
+        return x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15, x.requires_grad
+    except AttributeError:
+        return getattr(x, "signature", type(x))  # a subclass, or something that the checks will refuse
+
+
+def find(key: Any) -> Plan | None:
+    try:
+        return known.get(key)
+    except TypeError:  # an unhashable option, which the checks will name
+        return None
+
+
+def remember(key: Any, plan: Plan) -> Plan:
+    with _lock, contextlib.suppress(TypeError):
+        known[key] = plan
+        while len(known) > LIMIT:
+            del known[next(iter(known))]
+    return plan
+
+
+def bind(
+    function: Callable[..., Any],
+    *args: Any,
+    early: bool = False,
+    fast_accum: bool = False,
+    batch_invariant: bool = False,
+    config: Config | None = None,
+    **constants: Any,
+) -> Plan:
+    """One of `cute_fp8.kernels`, as a function of positional arguments that `describe` cannot tell from `args`."""
+
+    @kernel(backend="cute", config=config, fast_accum=fast_accum, batch_invariant=batch_invariant)
+    @functools.wraps(function)
+    def specialized(*args: Any) -> Any:
+        return function(*[(x.data, x.scale, x.block) if isinstance(x, ScaledTensor) else x for x in args], **constants)
+
+    return specialized.bind(*map(_distinct, args), early=int(early))
+
+
+def _distinct(x: Any) -> Any:
+    """A trace reads a tensor that is passed twice from one place, and later calls may pass two."""
+    if isinstance(x, ScaledTensor):
+        return ScaledTensor._unchecked(x.data.detach(), x.scale.detach(), x.scaling)
+    if isinstance(x, tuple):
+        return tuple(map(_distinct, x))
+    return x.detach() if isinstance(x, torch.Tensor) else x
+
+
+def deferred(*binders: Callable[..., Plan]) -> list[Plan]:
+    """Steps that each bind themselves to the first arguments they get, which may be an earlier step's results."""
+
+    def first_call(position: int, *args: Any) -> Any:
+        steps[position] = binders[position](*args)
+        return steps[position](*args)
+
+    steps: list[Plan] = [functools.partial(first_call, position) for position in range(len(binders))]
+    return steps
+
+
+def writing_to_out(plan: Plan, position: int, residual: int | None = None) -> Plan:
+    """`plan`, for calls that pass their own output. The positions are those of `out` and of the residual."""
+
+    def write(*args: Any) -> Any:
+        out = args[position]
+        # The kernel refuses every other overlap, but would take this one for an update in place.
+        if residual is not None and out.data_ptr() == args[residual].data_ptr() != 0:
+            raise ValueError("out overlaps residual; use a separate output")
+        plan(*args)
+        torch.autograd.graph.increment_version(out)  # so that autograd notices if it had saved the old values
+        return out
+
+    return write

@@ -35,7 +35,7 @@ def facts(x: torch.Tensor) -> Facts:
 def require_tensor(name: str, value: object) -> None:
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, not {type(value).__name__}")
-    if value.layout != torch.strided:
+    if not torch.compiler.is_compiling() and value.layout != torch.strided:  # a traced backward cannot ask
         raise TypeError(f"{name} must be a dense tensor, not {value.layout}")
 
 

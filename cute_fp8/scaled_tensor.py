@@ -37,9 +37,9 @@ class ScaledTensor:
             raise TypeError(f"data must be E4M3, E5M2, int8, uint8 or a 16-bit float, not {data.dtype}; see quantize")
         self._scaling = check_scaling(scaling, data.dim())
         scale = check_scale(scale, data, self._scaling)
-        # Moving a module swaps the contents of its parameters, which would leave the signature stale.
-        self._data = data.detach() if isinstance(data, torch.nn.Parameter) else data
-        self._scale = scale.detach() if isinstance(scale, torch.nn.Parameter) else scale
+        if torch.is_grad_enabled() and (data.requires_grad or scale.requires_grad):
+            raise RuntimeError("a ScaledTensor gives no gradient to its data or scale; pass them with .detach()")
+        self._data, self._scale = _plain(data), _plain(scale)
         self._signature = self._transposed = None
 
     @staticmethod
@@ -123,7 +123,9 @@ class ScaledTensor:
         return _dequantize(self._data, self._scale, *self.block, dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ScaledTensor, (self._data, self._scale, self._scaling)
+        """Plain pickle cannot restore torch's 8-bit floats, so they travel as bytes."""
+        data, scale = (part.view(torch.uint8) if part.itemsize == 1 else part for part in (self._data, self._scale))
+        return _restore, (data, self.dtype, scale, self._scale.dtype, self._scaling)
 
     def __repr__(self) -> str:
         return (
@@ -132,7 +134,18 @@ class ScaledTensor:
         )
 
 
-torch.serialization.add_safe_globals([ScaledTensor])
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    """Moving a module swaps the contents of its parameters, which would leave a signature stale."""
+    return tensor.detach() if tensor.requires_grad or isinstance(tensor, torch.nn.Parameter) else tensor
+
+
+def _restore(
+    data: torch.Tensor, dtype: torch.dtype, scale: torch.Tensor, scale_dtype: torch.dtype, scaling: Scaling
+) -> ScaledTensor:
+    return ScaledTensor(data.view(dtype), scale.view(scale_dtype), scaling)
+
+
+torch.serialization.add_safe_globals([_restore])
 _pytree.register_pytree_node(
     ScaledTensor,
     lambda tensor: ([tensor.data, tensor.scale], tensor.scaling),

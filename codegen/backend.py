@@ -50,7 +50,7 @@ def _source(program: Program, target: Target, plan: Plan) -> str:
 def _config(tiling: Tiling) -> Config:
     tiles, clusters = (tiling.rows, tiling.cols), (tiling.cluster_rows, tiling.cluster_cols)
     order = -1 if tiling.swap else 1
-    others = tiling.split, tiling.warpgroups, tiling.blocks_per_sm, tiling.stages
+    others = tiling.split, tiling.warpgroups, tiling.teams, tiling.blocks_per_sm, tiling.stages, tiling.depth
     return Config(*tiles[::order], tiling.swap, *clusters[::order], *others)
 
 
@@ -118,7 +118,7 @@ def untiled_plan(problem: Problem, facts: Facts) -> Plan:
         arch=target.arch,
         family=target.family or architecture(target.arch).families[0],
         software_fp8=target.software_fp8,
-        tiling=Tiling(False, *[0] * 8),
+        tiling=Tiling(False, *[0] * 10),
         buffers=buffers,
         scalars=program.scalars,
         loops=loops,

@@ -13,8 +13,9 @@ class Config(NamedTuple):
     | `cluster_m`, `cluster_n` | neighbouring tiles along that axis that share one load of the other operand       |
     | `split_k`                | thread blocks that each sum a part of K, and add their sums in a fixed order      |
     | `warpgroups`             | groups of 128 threads that share the tile's rows                                  |
+    | `teams`                  | 2 gives two warpgroups a tile each, so that one multiplies while the other stores |
     | `blocks_per_sm`          | 2 leaves half of each multiprocessor free for the next kernel to start loading    |
-    | `stages`                 | K blocks that are held in shared memory                                           |
+    | `stages`, `depth`        | loads that shared memory holds, and the 128 bytes of each line of K in one        |
     """
 
     tile_m: int | None = None
@@ -24,5 +25,7 @@ class Config(NamedTuple):
     cluster_n: int | None = None
     split_k: int | None = None
     warpgroups: int | None = None
+    teams: int | None = None
     blocks_per_sm: int | None = None
     stages: int | None = None
+    depth: int | None = None

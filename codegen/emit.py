@@ -122,8 +122,8 @@ class _Region:
                 order[position] = None
             elif position not in order and position not in self.names:
                 pending += [(position, True), *((argument, False) for argument in self.nodes[position].args[::-1])]
-        # Dots start first, and the narrow values are worked out while the tensor cores are busy.
-        for position in sorted(order, key=lambda p: (self.nodes[p].op != "dot", p in self.wide)):
+        # Narrow values come first, so that their loads are done before the dots are.
+        for position in sorted(order, key=lambda p: (p in self.wide, self.nodes[p].op != "dot")):
             self._define(position)
         return self.names[root]
 

@@ -21,6 +21,8 @@ WARPGROUP_ROWS = 64
 SWIZZLE_BYTES = 1024  # the period of the widest swizzle, and so the alignment of what it applies to
 BARRIER_BYTES = 512
 MAX_STAGES = 16
+GATHERING_WARPS = 3
+_GATHERED_BYTES = 3200  # a gathering warp fetches about this much at a time
 SEPARATE_EXCHANGE_BYTES = 16384  # larger split-K partial sums reuse the stages, after one more barrier
 
 
@@ -34,9 +36,10 @@ class Tiling(NamedTuple):
     cluster_cols: Number
     split: Number
     blocks_per_sm: Number
+    depth: Number  # with 2, a stage holds twice as much K, which halves what narrow tiles spend on barriers
+    teams: Number  # with 2, the warpgroups take whole tiles in turns, and one multiplies while the other stores
     stages: Number = 0
     staging: Number = 0  # bytes of shared memory through which each warp stores
-    hold_rows: Number = 0
 
     @property
     def row_axis(self) -> str:
@@ -48,7 +51,7 @@ class Tiling(NamedTuple):
 
     @property
     def row_passes(self) -> Number:
-        return self.rows // (WARPGROUP_ROWS * self.warpgroups)
+        return self.rows * self.teams // (WARPGROUP_ROWS * self.warpgroups)
 
     @property
     def mma_cols(self) -> Number:
@@ -121,6 +124,10 @@ class Plan(NamedTuple):
     reductions: tuple[tuple[str, int], ...]  # axis and block
     offsets: str | None
 
+    @property
+    def stages_vectors(self) -> bool:
+        return any(loop.vectors for loop in self.loops)
+
     def buffer(self, name: str) -> Buffer:
         return next(buffer for buffer in self.buffers if buffer.name == name)
 
@@ -136,9 +143,8 @@ class Plan(NamedTuple):
         if not loop.linear:
             return loop.block
         if all(self.buffer(name).dtype.bits == 8 for name in self.operands(loop)):
-            return PROMOTION_BLOCK
-        # Wide tiles of 16-bit operands would leave room for too few stages.
-        return np.where(self.upcasts(loop) & (self.tiling.cols <= 64), PROMOTION_BLOCK, PROMOTION_BLOCK // 2)
+            return PROMOTION_BLOCK * self.tiling.depth
+        return PROMOTION_BLOCK // 2 * self.tiling.depth
 
     def block(self, loop: LoopPlan) -> Number:
         """The length of K in one update."""
@@ -176,7 +182,7 @@ class Plan(NamedTuple):
         tiling = self.tiling
         need = tiling.accumulator_registers + np.minimum(tiling.cols, 32)
         for loop in self.loops:
-            operands = self.step(loop) // 4 * self.upcasts(loop) + 16 * tiling.hold_rows
+            operands = self.block(loop) // 4 * self.upcasts(loop)
             per_column = sum(
                 8 * ((axis == tiling.col_axis) & (run == 1)) for axis, run, _ in map(self.vector_shape, loop.vectors)
             )
@@ -189,10 +195,11 @@ class SharedMemory(NamedTuple):
     """The byte at which each region starts, and the sizes of the repeated ones."""
 
     stage_bytes: Number
-    vector_stage_bytes: Number
+    step_vector_bytes: Number
+    batch: Number  # the steps whose vectors are gathered together
     staging: Number
     exchange: Number  # 0 if the partial sums of split-K reuse the stages
-    stage_vectors: Number
+    loop_vectors: Number
     tile_vectors: Number
     reduction: Number
     barriers: Number
@@ -216,7 +223,7 @@ def shared_memory(plan: Plan) -> SharedMemory:
     stage = _largest(
         [sum(round_up(size, SWIZZLE_BYTES) for size in plan.operand_bytes(loop).values()) for loop in plan.loops]
     )
-    vector_stage = _largest([sum(plan.vector_bytes(loop.vectors, loop).values()) for loop in plan.loops])
+    step_vectors = _largest([sum(plan.vector_bytes(loop.vectors, loop).values()) for loop in plan.loops])
     owned_warps = -(-tiling.warps // tiling.split)
     sums = sum(loop.held for loop in plan.loops) * tiling.accumulator_registers
     exchange_bytes = owned_warps * (tiling.split - 1) * sums * 32 * 4
@@ -225,16 +232,18 @@ def shared_memory(plan: Plan) -> SharedMemory:
 
     staging = tiling.stages * stage
     exchange = staging + tiling.warps * tiling.staging
-    stage_vectors = exchange + exchange_bytes * separate
-    tile_vectors = stage_vectors + tiling.stages * vector_stage
-    reduction = tile_vectors + sum(plan.vector_bytes(plan.vectors).values())
+    loop_vectors = exchange + exchange_bytes * separate
+    batch = np.clip(_GATHERED_BYTES // np.maximum(step_vectors, 1), 1, 4)
+    tile_vectors = loop_vectors + GATHERING_WARPS * batch * step_vectors
+    reduction = tile_vectors + tiling.teams * sum(plan.vector_bytes(plan.vectors).values())
     barriers = reduction + across_warps * tiling.warps * tiling.cols * 4
     return SharedMemory(
         stage_bytes=stage,
-        vector_stage_bytes=vector_stage,
+        step_vector_bytes=step_vectors,
+        batch=batch,
         staging=staging,
         exchange=exchange * separate,
-        stage_vectors=stage_vectors,
+        loop_vectors=loop_vectors,
         tile_vectors=tile_vectors,
         reduction=reduction,
         barriers=barriers,

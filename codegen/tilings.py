@@ -17,17 +17,23 @@ _HALF_SM_BYTES = 111 * 1024  # leaves room for a small kernel between two GEMMs
 _LEAST_STAGING, _MOST_STAGING = 2048, 4096
 
 
+def _either(given: int | None, usual: tuple[int, ...]) -> list[tuple[int]]:
+    return [(value,) for value in ((given,) if given else usual)]
+
+
 def _grid(config: Config, swap: bool) -> Tiling:
     """Every combination of the usual choices, with those of the config in their place."""
     rows, cols = (config.tile_n, config.tile_m) if swap else (config.tile_m, config.tile_n)
     across, along = (config.cluster_n, config.cluster_m) if swap else (config.cluster_m, config.cluster_n)
     choices = (
         sorted({(rows or usual_rows, config.warpgroups or groups) for usual_rows, groups in _SHAPES}),
-        [(cols,)] if cols else [(usual,) for usual in _COLS],
-        [(1,), (2,)],
+        _either(cols, _COLS),
+        _either(None, (1, 2)),
         sorted({(across or usual[0], along or usual[1]) for usual in _CLUSTERS}),
-        [(split,) for split in ((config.split_k,) if config.split_k else _SPLITS)],
-        [(blocks,) for blocks in ((config.blocks_per_sm,) if config.blocks_per_sm else (1, 2))],
+        _either(config.split_k, _SPLITS),
+        _either(config.blocks_per_sm, (1, 2)),
+        _either(config.depth, (1, 2)),
+        _either(config.teams, (1, 2)),
     )
     picks = np.indices([len(choice) for choice in choices]).reshape(len(choices), -1)
     rows, groups, cols, *others = itertools.chain(
@@ -42,7 +48,7 @@ def _with_buffers(plan: Plan, config: Config) -> Tiling:
     capacity = architecture(plan.arch).shared_memory
     capacity = np.where(tiling.blocks_per_sm == 1, capacity, min(capacity // 2, _HALF_SM_BYTES))
     empty = shared_memory(plan._replace(tiling=tiling))
-    stage = np.maximum(empty.stage_bytes + empty.vector_stage_bytes, 1)
+    stage = np.maximum(empty.stage_bytes, 1)
     stages = np.minimum((capacity - empty.total) // stage, MAX_STAGES)
     if config.stages:
         stages = np.where(stages >= config.stages, config.stages, 0)
@@ -50,12 +56,17 @@ def _with_buffers(plan: Plan, config: Config) -> Tiling:
     return tiling._replace(stages=stages, staging=np.minimum(_LEAST_STAGING + spare, _MOST_STAGING))
 
 
+def _suits_teams(plan: Plan) -> bool:
+    across_warps = any(axis == plan.tiling.row_axis for axis, _ in plan.reductions)
+    return bool(plan.loops) and all(loop.in_place for loop in plan.loops) and not across_warps
+
+
 def _rules(plan: Plan, upcast_axis: str | None, can_split: bool) -> Iterator[tuple[Number, str]]:
     """What must hold of a tiling, and what to say if it holds of none."""
     tiling = plan.tiling
     yield upcast_axis in (None, tiling.row_axis), "an 8-bit operand of a mixed dot must be on the tensor cores' rows"
     yield (
-        (tiling.rows % (WARPGROUP_ROWS * tiling.warpgroups) == 0) & (tiling.rows <= 256) & (tiling.warpgroups <= 3),
+        (tiling.rows * tiling.teams % (WARPGROUP_ROWS * tiling.warpgroups) == 0) & (tiling.rows <= 256) & (tiling.warpgroups <= 3),
         "a tile has up to 256 rows, in multiples of 64 for each of up to 3 warpgroups",
     )
     yield (
@@ -69,6 +80,11 @@ def _rules(plan: Plan, upcast_axis: str | None, can_split: bool) -> Iterator[tup
         "a cluster has up to 8 thread blocks, which each load a multiple of 8 lines",
     )
     yield (tiling.split == 1) | can_split, "K can be split only in one plain sum, with no groups or batch invariance"
+    yield (
+        (tiling.teams == 1)
+        | (tiling.teams == 2) & (tiling.warpgroups == 2) & (tiling.split == 1) & _suits_teams(plan),
+        "two teams need two warpgroups, loops that the tensor cores accumulate, and no split of K",
+    )
     across, along = plan.reduced(tiling.row_axis), plan.reduced(tiling.col_axis)
     by_rows = [block for axis, block in plan.reductions if axis == tiling.row_axis]
     yield (

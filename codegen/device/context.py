@@ -55,8 +55,10 @@ class Context:
         self.plan, self.tiling = plan, plan.tiling
         self.arguments, self.sizes = arguments, arguments.sizes
         self.shared = SharedMemory(*map(int, shared_memory(plan)))
-        self.base = Int32(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
+        # Passed through a shuffle, the address stays in a register instead of being worked out anew in each loop.
+        self.base = cute.arch.make_warp_uniform(Int32(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()))
         self.warp = cute.arch.make_warp_uniform(quotient(cute.arch.thread_idx()[0], 32))
+        self.team, self.team_warp = divide(self.warp, 4) if self.tiling.teams > 1 else (0, self.warp)
         self.lane = cute.arch.lane_idx()
         # A cluster's blocks are numbered by row, then by column, then by their part of K.
         self.cluster, self.rank = divide(cute.arch.block_idx()[0], self.tiling.cluster)

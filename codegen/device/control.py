@@ -13,7 +13,7 @@ import cutlass
 from cutlass import cute
 from cutlass._mlir import ir
 from cutlass._mlir.dialects import llvm, scf
-from cutlass.cutlass_dsl import LoopUnroll, for_generate, yield_out
+from cutlass.cutlass_dsl import LoopUnroll, yield_out
 
 Value = Any  # a DSL number, or a Python one where the value is known at compile time
 
@@ -54,9 +54,10 @@ def either(condition: Value) -> tuple[contextlib.AbstractContextManager[None], .
 
 def loop(start: Value, stop: Value, step: Value = 1, *, unroll: int = 1) -> Iterator[Value]:
     """`for i in loop(a, b):` is a run-time loop over 32-bit integers. Its body must not `break`."""
-    bounds = (cutlass.Int32(bound) for bound in (start, stop, step))
-    for counter in for_generate(*bounds, unroll=LoopUnroll(count=unroll)):
-        yield cutlass.Int32(counter)
+    counted = scf.ForOp(*(cutlass.Int32(bound).ir_value() for bound in (start, stop, step)))
+    counted.attributes["loop_annotation"] = LoopUnroll(count=unroll)
+    with ir.InsertionPoint(counted.body):
+        yield cutlass.Int32(counted.induction_variable)
         yield_out()
 
 

@@ -23,13 +23,17 @@ from codegen.device.vectors import Vectors
 from codegen.ir import Cast
 from codegen.plan import WARP_ROWS, Plan
 
-BulkStore = Callable[[Value, Position], None]  # starts the copy of a staged chunk to its place in the output
+# For an output and a kind of chunk, what starts the copy from a slot to a position.
+BulkStores = Mapping[tuple[str, "Chunk"], Callable[[Value, Position], None]]
 
 
-def part_cols(plan: Plan) -> int:
-    """The epilogue takes this many columns at a time."""
-    tiling = plan.tiling
-    return min(tiling.cols, math.lcm(math.gcd(tiling.cols, 64), plan.reduced(tiling.col_axis)))
+def part_widths(plan: Plan) -> list[int]:
+    """The epilogue takes this many columns at a time: up to 64, or else whole blocks of the reductions."""
+    cols, block = plan.tiling.cols, plan.reduced(plan.tiling.col_axis)
+    if block == 1:
+        return [64] * (cols // 64) + [width for width in (32, 16, 8) if cols & width]
+    width = math.lcm(math.gcd(cols, 64), block)
+    return [width] * (cols // width)
 
 
 def slot_bytes(plan: Plan) -> int:
@@ -48,10 +52,10 @@ class Chunk(NamedTuple):
     aligned: bool  # whether each line starts on a multiple of 16 bytes
 
     @classmethod
-    def of(cls, plan: Plan, name: str) -> "Chunk":
+    def of(cls, plan: Plan, name: str, part_width: int) -> "Chunk":
         along, aligned = next(output[1:] for output in plan.outputs if output[0] == name)
         size = plan.buffer(name).dtype.bytes
-        cols = math.gcd(part_cols(plan), slot_bytes(plan) // WARP_ROWS // size)
+        cols = math.gcd(part_width, slot_bytes(plan) // WARP_ROWS // size)
         transposed = along == plan.tiling.row_axis
         aligned = aligned and (transposed or cols * size >= 16)
         return cls(cols, along, "m" if along == "n" else "n", transposed, size, aligned)
@@ -72,13 +76,13 @@ class Chunk(NamedTuple):
 class Staging:
     """One warp's slots, during one tile."""
 
-    def __init__(self, context: Context, work: Work, bulk_stores: Mapping[str, BulkStore], lane: Value) -> None:
+    def __init__(self, context: Context, work: Work, bulk_stores: BulkStores, lane: Value) -> None:
         self.context, self.work, self.bulk_stores, self.lane = context, work, bulk_stores, lane
         self.slots = context.tiling.staging // slot_bytes(context.plan)
         self.used = 0
 
-    def store(self, name: str, cast: Cast, values: Fragment, origin: Position) -> None:
-        context, chunk = self.context, Chunk.of(self.context.plan, name)
+    def store(self, name: str, chunk: Chunk, cast: Cast, values: Fragment, origin: Position) -> None:
+        context, bulk_store = self.context, self.bulk_stores.get((name, chunk))
         slot = context.base + context.shared.staging + context.warp * context.tiling.staging
         slot += self.used % self.slots * slot_bytes(context.plan)
         if self.bulk_stores and (self.used == 0 or self.used >= self.slots):
@@ -86,19 +90,19 @@ class Staging:
         self.used += 1
         cute.arch.sync_warp()
         self._stage(chunk, slot, cast, values)
-        if name in self.bulk_stores:
+        if bulk_store:
             cute.arch.fence_view_async_shared()
         cute.arch.sync_warp()
 
-        if name not in self.bulk_stores:
+        if bulk_store is None:
             self._copy_out(name, chunk, slot, origin)
         elif context.plan.offsets is None:
-            self.bulk_stores[name](slot, origin)
+            bulk_store(slot, origin)
         else:
             # A bulk store stops at the edge of the tensor, but not at the edge of a group.
             whole, cut = either(origin["m"] + (chunk.length if chunk.along == "m" else chunk.lines) <= self.work.end["m"])
             with whole:
-                self.bulk_stores[name](slot, origin)
+                bulk_store(slot, origin)
             with cut:
                 self._copy_out(name, chunk, slot, origin)
         if self.bulk_stores:
@@ -175,12 +179,12 @@ class EpiloguePart(Part):
         if all(output[0] != name for output in plan.outputs):
             self._store_shared_elements(name, values, cast)
             return
-        width, origin = Chunk.of(plan, name).cols, dict(self.work.origin)
+        chunk, origin = Chunk.of(plan, name, 8 * len(self.cols)), dict(self.work.origin)
         origin[tiling.row_axis] += self.first_row
-        for first in range(0, 8 * len(self.cols), width):
+        for first in range(0, 8 * len(self.cols), chunk.cols):
             origin[tiling.col_axis] = self.work.origin[tiling.col_axis] + (self.cols.start + first)
-            chunk = [[element(values, row, first // 4 + col) for col in range(width // 4)] for row in (0, 1)]
-            self.staging.store(name, cast, chunk, origin)
+            held = [[element(values, row, first // 4 + col) for col in range(chunk.cols // 4)] for row in (0, 1)]
+            self.staging.store(name, chunk, cast, held, origin)
 
     def _zero_in_tail(self, value: Value) -> Value:
         return select(self.work.is_tail, type(value)(0), value)
@@ -204,14 +208,14 @@ class EpiloguePart(Part):
                 memory.write_bits(self.context.address(name, position), words, buffer.dtype.bytes)
 
 
-def epilogue_parts(context: Context, work: Work, bulk_stores: Mapping[str, BulkStore]) -> Iterator[EpiloguePart]:
+def epilogue_parts(context: Context, work: Work, bulk_stores: BulkStores) -> Iterator[EpiloguePart]:
     lane = fresh_lane()
-    staging, vectors = Staging(context, work, bulk_stores, lane), Vectors(context, 0)
-    width = part_cols(context.plan)
+    staging, vectors = Staging(context, work, bulk_stores, lane), Vectors(context, context.team)
+    edges = list(itertools.accumulate(part_widths(context.plan), initial=0))
     parts = [
-        EpiloguePart(context, work, row_pass, range(first, first + width, 8), lane)
+        EpiloguePart(context, work, row_pass, range(first, last, 8), lane)
         for row_pass in range(context.tiling.row_passes)
-        for first in range(0, context.tiling.cols, width)
+        for first, last in itertools.pairwise(edges)
     ]
     parts[0].prefetch()
     for part, following in itertools.zip_longest(parts, parts[1:]):

@@ -5,9 +5,9 @@ from typing import Any
 
 import cutlass
 from cutlass import Uint32, cute
-from cutlass.cute.nvgpu import cpasync, warp
+from cutlass.cute.nvgpu import warp
 
-from codegen.device.control import Value
+from codegen.device.control import Value, ptx
 
 UNSIGNED = {1: cutlass.Uint8, 2: cutlass.Uint16, 4: Uint32, 8: cutlass.Uint64}
 
@@ -49,10 +49,11 @@ def write_bits(address: Value, words: Sequence[Value], size: int) -> None:
     write(address, words if size >= 4 else [UNSIGNED[size](words[0])])
 
 
-def copy_word_async(source: Value, target: Value) -> None:
-    """Starts a copy of four bytes from global to shared memory."""
-    atom = cute.make_copy_atom(cpasync.CopyG2SOp(), Uint32, num_bits_per_copy=32)
-    cute.copy(atom, _run(Uint32, source, 1), _run(Uint32, target, 1))
+def copy_word_async(source: Value, target: Value, size: int) -> None:
+    """Starts to copy to shared memory the aligned word that holds `size` bytes. Nothing after those is read."""
+    before = cutlass.Int32(source) & 3 if size < 4 else cutlass.Int32(0)
+    length = ", $2" if size < 4 else ""
+    ptx(f"cp.async.ca.shared.global [$0], [$1], 4{length};", target, source - before, before + size)
 
 
 def load_matrices(address: Value) -> list[Value]:

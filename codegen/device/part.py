@@ -26,7 +26,7 @@ class Part:
     def __init__(self, context: Context, work: Work, row_pass: int, cols: range, lane: Value) -> None:
         self.context, self.tiling, self.work = context, context.tiling, work
         self.row_pass, self.cols, self.lane = row_pass, cols, lane  # `cols` steps by 8
-        warpgroup, warp = divide(context.warp, 4)
+        warpgroup, warp = divide(context.team_warp, 4)
         self.row_group = warpgroup * self.tiling.row_passes + row_pass
         self.first_row = self.row_group * WARPGROUP_ROWS + warp * WARP_ROWS
         self.row, self.pair = self.first_row + (lane >> 2), (lane & 3) * 2

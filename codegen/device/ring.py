@@ -1,16 +1,24 @@
-"""A ring of shared-memory slots between the warps that fill them and the warps that read them."""
+"""Rings of shared-memory slots between the warps that fill them and the warps that read them."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from cutlass import Int32, Int64, cute
 
 from codegen.device import memory
-from codegen.device.context import Context
+from codegen.device.context import Context, divide
 from codegen.device.control import Value, Variable, select, when
+from codegen.plan import GATHERING_WARPS, MAX_STAGES
+
+_RING_BARRIERS = 2 * (MAX_STAGES + GATHERING_WARPS + 2)
 
 
-def barrier(context: Context, number: Value) -> Any:
+def _barrier(context: Context, number: Value) -> Any:
     return memory.pointer(Int64, context.base + context.shared.barriers + 8 * number, 8)
+
+
+def spare_barrier(context: Context, number: Value) -> Any:
+    """A barrier that no ring uses."""
+    return _barrier(context, _RING_BARRIERS + number)
 
 
 class Ring:
@@ -28,22 +36,27 @@ class Ring:
         return self._slot.get() if self.slots > 1 else Int32(0)
 
     def full(self, slot: Value) -> Any:
-        return barrier(self.context, self.first_barrier + slot)
+        return _barrier(self.context, self.first_barrier + slot)
 
     def _empty(self, slot: Value) -> Any:
-        return barrier(self.context, self.first_barrier + self.slots + slot)
+        return _barrier(self.context, self.first_barrier + self.slots + slot)
 
-    def initialize(self, fillers: int) -> None:
+    def initialize(self, fillers: int = 1) -> None:
         """One thread calls this, before any uses the ring. `fillers` threads arrive on each slot to fill it."""
+        tiling = self.context.tiling
         for slot in range(self.slots):
             cute.arch.mbarrier_init(self.full(slot), fillers)
-            cute.arch.mbarrier_init(self._empty(slot), self.context.tiling.warps * self.sharers)
+            cute.arch.mbarrier_init(self._empty(slot), tiling.warps // tiling.teams * self.sharers)
 
     def wait_until_empty(self) -> None:
         cute.arch.mbarrier_wait(self._empty(self.slot), self._phase.get() ^ 1)
 
     def wait_until_full(self) -> None:
         cute.arch.mbarrier_wait(self.full(self.slot), self._phase.get())
+
+    def next_is_full(self) -> Value:
+        slot, phase = self._next()
+        return cute.arch.mbarrier_test_wait(self.full(slot), phase)
 
     def release(self, slot: Value, condition: Value = True) -> None:
         context = self.context
@@ -52,7 +65,31 @@ class Ring:
         with when((context.lane < self.sharers) & condition):
             cute.arch.mbarrier_arrive(self._empty(slot), sharer)
 
+    def _next(self) -> tuple[Value, Value]:
+        wraps, phase = self.slot == self.slots - 1, self._phase.get()
+        return select(wraps, Int32(0), self.slot + 1), select(wraps, phase ^ 1, phase)
+
     def advance(self) -> None:
-        wraps = self.slot == self.slots - 1
-        self._phase.set(select(wraps, self._phase.get() ^ 1, self._phase.get()))
-        self._slot.set(select(wraps, Int32(0), self.slot + 1))
+        slot, phase = self._next()
+        self._slot.set(slot)
+        self._phase.set(phase)
+
+    def skip(self, count: Value) -> None:
+        laps, slot = divide(self.slot + count, self.slots)
+        self._slot.set(slot)
+        self._phase.set(self._phase.get() ^ (laps & 1))
+
+
+class Rings(NamedTuple):
+    stages: Ring
+    loop_vectors: Ring
+    tile_vectors: Ring
+
+    @classmethod
+    def of(cls, context: Context) -> "Rings":
+        tiling = context.tiling
+        return cls(
+            Ring(context, 0, tiling.stages, tiling.multicast),
+            Ring(context, 2 * MAX_STAGES, GATHERING_WARPS),
+            Ring(context, 2 * (MAX_STAGES + GATHERING_WARPS), tiling.teams),
+        )

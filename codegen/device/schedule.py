@@ -15,6 +15,8 @@ class Work(NamedTuple):
     origin: Position
     end: Position  # of the rows and columns that exist, which may be inside the tile or before it
     is_first: Value  # of this thread block
+    is_last: Value
+    is_alone: Value  # in using its right operands, which L2 then need not keep
     is_tail: Value | None  # with groups, whether the rows are past the last one
 
     def steps(self, context: Context, position: int) -> tuple[Value, Value]:
@@ -51,9 +53,12 @@ def tiles(context: Context) -> Iterator[Work]:
     if context.plan.offsets is None:
         tiles_m = tiles_in(sizes.m, span["m"])
         batched = any(buffer.divisor("b") for buffer in context.plan.buffers)
-        for index in loop(context.cluster, (sizes.b if batched else 1) * tiles_m * tiles_n, sizes.clusters):
+        count = (sizes.b if batched else 1) * tiles_m * tiles_n
+        for index in loop(context.cluster, count, sizes.clusters):
             batch, inside = divide(index, tiles_m * tiles_n) if batched else (Int32(0), index)
-            yield Work(origin(inside, batch, 0, tiles_m), {"m": sizes.m, "n": sizes.n}, index == context.cluster, None)
+            is_first, is_last = index == context.cluster, index + sizes.clusters >= count
+            end = {"m": sizes.m, "n": sizes.n}
+            yield Work(origin(inside, batch, 0, tiles_m), end, is_first, is_last, tiles_m * sizes.b == 1, None)
         return
 
     # The rows past the last group are one more group. Offsets are clamped, so bad ones cannot reach out of bounds.
@@ -65,7 +70,7 @@ def tiles(context: Context) -> Iterator[Work]:
         end = {"m": select(group == sizes.b, sizes.m, offset), "n": sizes.n}
         tiles_m = tiles_in(end["m"] - first_row, span["m"])
         for index in loop(upcoming.get(), tiles_m * tiles_n, sizes.clusters):
-            yield Work(origin(index, batch, first_row, tiles_m), end, False, group == sizes.b)
+            yield Work(origin(index, batch, first_row, tiles_m), end, False, False, tiles_m == 1, group == sizes.b)
             upcoming.set(index + sizes.clusters)
         start.set(end["m"])
         upcoming.set(upcoming.get() - tiles_m * tiles_n)

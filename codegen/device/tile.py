@@ -2,22 +2,22 @@
 
 import abc
 import collections
+import contextlib
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
-from cutlass import Int32, cute
+from cutlass import Boolean, Int32, cute
 
 from codegen.device import control
 from codegen.device.context import Context, quotient
 from codegen.device.control import Value
-from codegen.device.epilogue import BulkStore, EpiloguePart, epilogue_parts
+from codegen.device.epilogue import BulkStores, EpiloguePart, epilogue_parts
 from codegen.device.fragment import Fragment
 from codegen.device.part import Accumulator, Part, new_sums
-from codegen.device.ring import Ring
+from codegen.device.ring import Ring, Rings
 from codegen.device.schedule import Work
-from codegen.device.vectors import Vectors
-from codegen.plan import LoopPlan
+from codegen.device.vectors import Vectors, batches
 
 
 class Multiplier(abc.ABC):
@@ -63,13 +63,12 @@ class BlockPart(Part):
 
 
 class Block:
-    """One block of K, which is the `number`th of its stage."""
+    """One block of K, which is the `number`th of its step."""
 
-    def __init__(self, tile: "Tile", position: int, slot: Value, number: int, k: Value, scratch: list[Any]) -> None:
-        self.tile, self.position, self.slot, self.number, self.k = tile, position, slot, number, k
-        self.loop: LoopPlan = tile.context.plan.loops[position]
-        self.multiplier = tile.multipliers[position]
-        self.products = collections.deque(Product(self.multiplier, sums, []) for sums in scratch)
+    def __init__(self, step: "Step", number: int) -> None:
+        self.step, self.number, self.slot, self.multiplier = step, number, step.slot, step.multiplier
+        self.k = step.k + number * step.block
+        self.products = collections.deque(Product(self.multiplier, sums, []) for sums in step.scratch)
         self.fragments: dict[Any, Any] = {}  # operands that the multiplier has loaded into registers
 
     def start(self, size: int) -> Fragment:
@@ -77,13 +76,60 @@ class Block:
         return [[quotient(self.k, size) * size]]
 
     def parts(self) -> Iterator[BlockPart]:
-        context = self.tile.context
-        vectors = Vectors(context, self.slot, self.loop)
-        for row_pass, cols in _passes(context):
-            part = BlockPart(context, self.tile.work, row_pass, cols, context.lane)
-            part.block, part.vectors, part.vector_block = self, vectors, self.number
-            part.fixed["k"] = cute.math.min(self.k, context.sizes.k[self.position] - 1)
+        step, context = self.step, self.step.tile.context
+        passes = list(_passes(context))
+        for row_pass, cols in passes:
+            if (row_pass, cols) == passes[-1] and self.number == step.blocks - 1:
+                step.before_last_part()
+            part = BlockPart(context, step.tile.work, row_pass, cols, context.lane)
+            part.block, part.vectors, part.vector_block = self, step.vectors, self.number
+            part.fixed["k"] = cute.math.min(self.k, context.sizes.k[step.position] - 1)
             yield part
+
+
+class Step:
+    """A warp's progress through a loop, one stage at a time."""
+
+    slot: Value
+    k: Value
+    vectors: Vectors
+
+    def __init__(self, tile: "Tile", position: int) -> None:
+        plan = tile.context.plan
+        self.tile, self.position, self.loop = tile, position, plan.loops[position]
+        self.multiplier, self.ring = tile.multipliers[position], tile.rings.stages
+        self.block = int(plan.block(self.loop))
+        self.blocks = int(plan.step(self.loop)) // self.block
+        # Given fresh registers for each dot, the assembler overlaps the dots and spills.
+        self.scratch = [new_sums(plan.tiling.mma_cols) for _ in range(self.loop.scratch)]
+        self.known_full, self.unreleased = control.Variable(Boolean(False)), control.Variable(Int32(-1))
+
+    def before_last_part(self) -> None:
+        """Looking at the next stage now takes the barrier's latency out of the gap between two dots."""
+        if not self.multiplier.overlaps:
+            self.known_full.set(self.ring.next_is_full())
+
+    def run(self, step: Value, vectors: Vectors) -> Iterator[Block]:
+        with control.when(self.known_full.get() ^ Boolean(True)):
+            self.ring.wait_until_full()
+        self.slot, self.k, self.vectors = self.ring.slot, step * (self.blocks * self.block), vectors
+        for number in range(self.blocks):
+            yield Block(self, number)
+        self.multiplier.finish(keep_running=self.multiplier.overlaps)
+        if self.multiplier.overlaps:
+            self._release_previous()
+            self.unreleased.set(self.slot)
+        else:
+            self.ring.release(self.slot)
+        self.ring.advance()
+
+    def finish(self) -> None:
+        if self.multiplier.overlaps:
+            self.multiplier.finish()
+            self._release_previous()
+
+    def _release_previous(self) -> None:
+        self.ring.release(self.unreleased.get(), self.unreleased.get() >= 0)
 
 
 def _passes(context: Context) -> Iterator[tuple[int, range]]:
@@ -99,12 +145,12 @@ class Tile:
         self,
         context: Context,
         work: Work,
-        rings: tuple[Ring, Ring],
+        rings: Rings,
         multipliers: list[Multiplier],
-        bulk_stores: Mapping[str, BulkStore],
+        bulk_stores: BulkStores,
     ) -> None:
         self.context, self.work, self.multipliers, self.bulk_stores = context, work, multipliers, bulk_stores
-        self.stages, self.tile_vectors = rings
+        self.rings = rings
         self.accumulators: list[Accumulator] = []
 
     def scalar(self, name: str) -> Fragment:
@@ -120,32 +166,29 @@ class Tile:
             yield Part(self.context, self.work, row_pass, cols, self.context.lane)
 
     def blocks(self, position: int) -> Iterator[Block]:
-        plan, ring, multiplier = self.context.plan, self.stages, self.multipliers[position]
-        length, block = int(plan.step(plan.loops[position])), int(plan.block(plan.loops[position]))
-        first, last = self.work.steps(self.context, position)
-        # Given fresh registers for each dot, the assembler overlaps the dots and spills.
-        scratch = [new_sums(plan.tiling.mma_cols) for _ in range(plan.loops[position].scratch)]
-        previous = control.Variable(Int32(0))
-        for step in control.loop(first, last):
-            ring.wait_until_full()
-            slot = ring.slot
-            for number in range(length // block):
-                yield Block(self, position, slot, number, step * length + number * block, scratch)
-            multiplier.finish(keep_running=multiplier.overlaps)
-            if multiplier.overlaps:
-                ring.release(previous.get(), step > first)
-                previous.set(slot)
-            else:
-                ring.release(slot)
-            ring.advance()
-        if multiplier.overlaps:
-            multiplier.finish()
-            ring.release(previous.get(), last > first)
+        context, step, ring = self.context, Step(self, position), self.rings.loop_vectors
+        for first, last in batches(context, self.work, position):
+            with _holding(ring, step.loop.vectors):
+                for number in control.loop(first, last):
+                    yield from step.run(number, Vectors(context, ring.slot, step.loop, number - first))
+        if position == len(context.plan.loops) - 1:
+            self.multiplied()
+        step.finish()
+
+    def multiplied(self) -> None:
+        """Called once the last product has been started."""
 
     def epilogue(self) -> Iterator[EpiloguePart]:
-        if self.context.plan.vectors:
-            self.tile_vectors.wait_until_full()
-        yield from epilogue_parts(self.context, self.work, self.bulk_stores)
-        if self.context.plan.vectors:
-            self.tile_vectors.release(0)
-            self.tile_vectors.advance()
+        with _holding(self.rings.tile_vectors, self.context.plan.vectors):
+            yield from epilogue_parts(self.context, self.work, self.bulk_stores)
+
+
+@contextlib.contextmanager
+def _holding(ring: Ring, vectors: tuple[str, ...]) -> Iterator[None]:
+    """Holds the ring's next slot, if there are any vectors to put in it."""
+    if vectors:
+        ring.wait_until_full()
+    yield
+    if vectors:
+        ring.release(ring.slot)
+        ring.advance()

@@ -1,14 +1,13 @@
 """The Hopper kernel: its launch, and the job of each warp.
 
-| Warps                    | Job                                           | Fills            | Reads |
-|--------------------------|-----------------------------------------------|------------------|-------|
-| the first `tiling.warps` | multiply, then run the epilogue               |                  | both  |
-| the next one             | loads operands by TMA                         | the stages       |       |
-| the next one             | gathers the epilogue's vectors                | the tile vectors |       |
-| the last two, as needed  | gather the vectors that change with K blocks  | the stages       |       |
+| Warps                    | Job                                  | Rings                                  |
+|--------------------------|--------------------------------------|----------------------------------------|
+| the first `tiling.warps` | multiply, then run the epilogue      | read all three                         |
+| the next one             | loads operands by TMA                | fills the stages                       |
+| the last three           | gather scales, biases and their like | fill the loop vectors and tile vectors |
 
-The kernel may start while its predecessor runs. Each warp waits for that before it touches global memory, and only
-then lets the successor start. The one exception is the early load of `Loader`.
+The kernel may start while its predecessor runs. Each warp waits for that before it touches global memory, save for
+the early loads of `Loader`, and the successor is let start only after that wait.
 """
 
 import functools
@@ -20,16 +19,17 @@ from cutlass.cute.nvgpu import cpasync
 
 from codegen.device.context import Arguments, Context, Position
 from codegen.device.control import Value, either, when
-from codegen.device.epilogue import Chunk
-from codegen.device.ring import Ring
+from codegen.device.epilogue import Chunk, part_widths
+from codegen.device.ring import Rings
 from codegen.device.schedule import tiles
 from codegen.device.tile import Multiplier, Tile
-from codegen.device.vectors import stage_loop_vectors, stage_tile_vectors, stage_warps
-from codegen.hopper.loader import Descriptions, Loader, describe_operands, wait_for_predecessor
+from codegen.device.vectors import gather_vectors
+from codegen.hopper.loader import Descriptions, Loader, describe_operands
 from codegen.hopper.split_k import SplitTile, initialize_exchange
+from codegen.hopper.teams import TeamTile, initialize_turns, team_tiles
 from codegen.hopper.tma import Box
 from codegen.hopper.wgmma import Wgmma
-from codegen.plan import MAX_STAGES, Plan, shared_memory
+from codegen.plan import Plan, shared_memory
 
 Compute = Callable[[Tile], None]
 
@@ -37,7 +37,7 @@ Compute = Callable[[Tile], None]
 def launch(plan: Plan, compute: Compute, sizes: Value, addresses: list, scalars: list, early: Value, stream: Any) -> None:
     tiling = plan.tiling
     arguments = Arguments.on_host(plan, sizes, addresses, scalars, early)
-    outputs = [box.describe(plan, arguments, cpasync.CopyBulkTensorTileS2GOp()) for box in _output_boxes(plan)]
+    outputs = [box.describe(plan, arguments, cpasync.CopyBulkTensorTileS2GOp()) for box in _output_boxes(plan).values()]
 
     @cute.kernel(preprocess=False)
     def kernel(arguments: Arguments, operands: Descriptions, outputs: list) -> None:
@@ -56,25 +56,26 @@ def launch(plan: Plan, compute: Compute, sizes: Value, addresses: list, scalars:
     )
 
 
-def _output_boxes(plan: Plan) -> list[Box]:
-    chunks = {name: Chunk.of(plan, name) for name, _, _ in plan.outputs}
-    return [Box(name, c.across, c.along, c.lines, c.length) for name, c in chunks.items() if c.aligned]
+def _output_boxes(plan: Plan) -> dict[tuple[str, Chunk], Box]:
+    chunks = [(name, Chunk.of(plan, name, width)) for name, _, _ in plan.outputs for width in part_widths(plan)]
+    return {(name, c): Box(name, c.across, c.along, c.lines, c.length) for name, c in chunks if c.aligned}
 
 
 def _run(context: Context, compute: Compute, operands: Descriptions, outputs: list) -> None:
     plan, tiling = context.plan, context.tiling
-    stages = Ring(context, 0, tiling.stages, tiling.multicast)
-    tile_vectors = Ring(context, 2 * MAX_STAGES, 1)
+    rings = Rings.of(context)
     helper = context.warp - tiling.warps
 
     with when(helper == 0):
         for atom, _ in [*(described for loop in operands for described in loop), *outputs]:
             cpasync.prefetch_descriptor(atom)
     with when(helper == 1), cute.arch.elect_one():
-        stages.initialize(fillers=1 + 32 * stage_warps(plan))
-        tile_vectors.initialize(fillers=32)
+        for ring in rings:
+            ring.initialize()
         if tiling.split > 1:
             initialize_exchange(context)
+        if tiling.teams > 1:
+            initialize_turns(context)
         cute.arch.mbarrier_init_fence()
     if tiling.cluster > 1:
         cute.arch.cluster_arrive_relaxed()
@@ -87,31 +88,27 @@ def _run(context: Context, compute: Compute, operands: Descriptions, outputs: li
         if moves_registers:
             cute.arch.setmaxregister_decrease(int(tiling.loader_registers))
         with when(helper == 0):
-            Loader(context, stages, operands).run()
-        if plan.vectors:
-            with when(helper == 1):
-                wait_for_predecessor()
-                stage_tile_vectors(context, Ring(context, tile_vectors.first_barrier, 1))
-        if stage_warps(plan):
-            with when((helper >= 2) & (helper < 2 + stage_warps(plan))):
-                wait_for_predecessor()
-                stage_loop_vectors(context, Ring(context, 0, tiling.stages), (helper - 2) * 32 + context.lane)
+            Loader(context, rings.stages, operands).run()
+        if plan.vectors or plan.stages_vectors:
+            with when((helper > 0) & (plan.stages_vectors or helper == 1)):
+                cute.arch.griddepcontrol_wait()
+                gather_vectors(context, rings, helper - 1)
     with multiplies:
         if moves_registers:
             cute.arch.setmaxregister_increase(int(tiling.most_registers))
-        _multiply(context, compute, (stages, tile_vectors), outputs)
+        _multiply(context, compute, rings, outputs)
 
 
-def _multiply(context: Context, compute: Compute, rings: tuple[Ring, Ring], outputs: list) -> None:
+def _multiply(context: Context, compute: Compute, rings: Rings, outputs: list) -> None:
     def store(box: Box, described: tuple[Any, Any], slot: Value, origin: Position) -> None:
         cute.copy(described[0], *box.ends(context, described, slot, origin))
 
-    boxes = zip(_output_boxes(context.plan), outputs, strict=True)
-    bulk_stores = {box.name: functools.partial(store, box, described) for box, described in boxes}
+    boxes = zip(_output_boxes(context.plan).items(), outputs, strict=True)
+    bulk_stores = {key: functools.partial(store, box, described) for (key, box), described in boxes}
     multipliers: list[Multiplier] = [Wgmma(context, loop) for loop in context.plan.loops]
-    kind = SplitTile if context.tiling.split > 1 else Tile
-    wait_for_predecessor()
-    for work in tiles(context):
+    kind = SplitTile if context.tiling.split > 1 else TeamTile if context.tiling.teams > 1 else Tile
+    cute.arch.griddepcontrol_wait()
+    for work in team_tiles(context, rings) if kind is TeamTile else tiles(context):
         compute(kind(context, work, rings, multipliers, bulk_stores))
     # Shared memory must outlive the stores that read it.
     cute.arch.cp_async_bulk_wait_group(0, read=True)

@@ -1,12 +1,17 @@
-"""The warp that keeps the stages full of operands."""
+"""The warp that keeps the stages full of operands.
+
+It also keeps memory busy from one kernel to the next. It lets the next kernel start as its own loads run out, and
+until the previous kernel has finished it fetches what it safely can: anything into L2, which always holds the truth,
+and the right operands into the stages if the launch promises that nothing is still writing them.
+"""
 
 from typing import Any
 
-from cutlass import Int16, Int32, cute
+from cutlass import Int16, Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync
 
 from codegen.device import control
-from codegen.device.context import Arguments, Context
+from codegen.device.context import Arguments, Context, divide
 from codegen.device.control import Value, select, when
 from codegen.device.ring import Ring
 from codegen.device.schedule import Work, tiles
@@ -15,10 +20,10 @@ from codegen.plan import LoopPlan, Plan
 
 Descriptions = list[list[tuple[Any, Any]]]  # for each operand of each loop
 
-
-def wait_for_predecessor() -> None:
-    cute.arch.griddepcontrol_wait()
-    cute.arch.griddepcontrol_launch_dependents()
+_EVICT_NORMAL, _EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000  # L2's cache policies
+_EARLY_ROWS = 256
+_HANDOVER_STEPS = 4  # any earlier, the next kernel's loads delay ours; any later, memory idles
+_PREFETCHED_K = 512  # beyond the stages; twice this if those cannot be loaded early
 
 
 def _boxes(plan: Plan, loop: LoopPlan) -> list[Box]:
@@ -46,43 +51,52 @@ class Loader:
         self.context, self.ring, self.descriptions = context, ring, descriptions
 
     def run(self) -> None:
-        context, ring = self.context, self.ring
-        if context.plan.offsets:
-            wait_for_predecessor()
+        context, ring, plan = self.context, self.ring, self.context.plan
+        if plan.offsets:
+            cute.arch.griddepcontrol_wait()
         for work in tiles(context):
-            for position, loop in enumerate(context.plan.loops):
+            for position, loop in enumerate(plan.loops):
                 first, last = work.steps(context, position)
-                loaded = self._load_early(work, first, last) if position == 0 and not context.plan.offsets else first
+                loaded = self._start_early(work, first, last) if position == 0 and not plan.offsets else first
                 for step in control.loop(first, last):
+                    if position == len(plan.loops) - 1:
+                        with when(work.is_last & (last - step <= _HANDOVER_STEPS)):
+                            cute.arch.griddepcontrol_launch_dependents()
                     ring.wait_until_empty()
                     with cute.arch.elect_one():
-                        size = int(sum(context.plan.operand_bytes(loop).values()))
+                        size = int(sum(plan.operand_bytes(loop).values()))
                         cute.arch.mbarrier_arrive_and_expect_tx(ring.full(ring.slot), size)
                     self._load("m", work, position, step, ring.slot)
                     with when(step >= loaded):
                         self._load("n", work, position, step, ring.slot)
                     ring.advance()
+        if plan.loops:
+            cute.arch.griddepcontrol_launch_dependents()
         # The thread block must outlive the arrivals that its cluster still sends it.
         if ring.sharers > 1:
             for _ in control.loop(0, ring.slots):
                 ring.wait_until_empty()
                 ring.advance()
 
-    def _load_early(self, work: Work, first: Value, last: Value) -> Value:
-        """Fills the stages with the right operands while the previous kernel runs. Returns the first step left."""
-        allowed = work.is_first & (self.context.arguments.early != 0)
-        count = select(allowed, cute.math.min(last - first, Int32(self.ring.slots)), 0)
-        prefetch = self.context.arguments.early == 2
-        for slot in control.loop(0, count):
-            yes, no = control.either(prefetch)
-            with yes:
-                self._load("n", work, 0, first + slot, slot, True)
-            with no:
-                self._load("n", work, 0, first + slot, slot)
-        wait_for_predecessor()
-        return first + select(prefetch, Int32(0), count)
+    def _start_early(self, work: Work, first: Value, last: Value) -> Value:
+        """Waits for the previous kernel. Returns the first step whose right operands are still to be loaded."""
+        context, tiling = self.context, self.context.tiling
+        # A long wait for the right operands pays only where they are most of the traffic.
+        early = work.is_first & (context.arguments.early != 0) & (context.sizes.m <= _EARLY_ROWS)
+        loaded = first + select(early, cute.math.min(last - first, Int32(self.ring.slots)), 0)
+        with when(work.is_first & (last > first)):
+            self._load("m", work, 0, first + divide(context.cluster, last - first)[1])
+            for step in control.loop(first, loaded):
+                self._load("n", work, 0, step, step - first)
+            if tiling.blocks_per_sm > 1:
+                ahead = max(_PREFETCHED_K // int(context.plan.step(context.plan.loops[0])), 1)
+                for step in control.loop(loaded, cute.math.min(last, loaded + select(early, Int32(ahead), 2 * ahead))):
+                    self._load("n", work, 0, step)
+        cute.arch.griddepcontrol_wait()
+        return loaded
 
-    def _load(self, axis: str, work: Work, position: int, step: Value, slot: Value, prefetch: bool = False) -> None:
+    def _load(self, axis: str, work: Work, position: int, step: Value, slot: Value | None = None) -> None:
+        """Starts to load the operands along an axis into a stage, or without one into L2."""
         context, tiling = self.context, self.context.tiling
         loop = context.plan.loops[position]
         if axis == tiling.row_axis:
@@ -92,12 +106,16 @@ class Loader:
         for box, described in zip(_boxes(context.plan, loop), self.descriptions[position], strict=True):
             if box.across != axis:
                 continue
-            address = context.operand(loop, box.name) + slot * context.shared.stage_bytes
+            address = context.operand(loop, box.name) + (0 if slot is None else slot * context.shared.stage_bytes)
             origin = {**work.origin, "k": step * box.length}
             inside, outside = box.ends(context, described, address, origin, sharer if box.sharers > 1 else 0)
-            if prefetch:
+            if slot is None:
                 cute.prefetch(described[0], outside)
                 continue
-            sharers = sum(1 << spacing * number for number in range(box.sharers))
-            mask = Int16(sharers << (first + context.split_rank * tiling.multicast)) if box.sharers > 1 else None
-            cute.copy(described[0], outside, inside, tma_bar_ptr=self.ring.full(slot), mcast_mask=mask)
+            options = {}
+            if box.sharers > 1:
+                sharers = sum(1 << spacing * number for number in range(box.sharers))
+                options["mcast_mask"] = Int16(sharers << (first + context.split_rank * tiling.multicast))
+            if axis == "n":
+                options["cache_policy"] = select(work.is_alone, Int64(_EVICT_FIRST), _EVICT_NORMAL)
+            cute.copy(described[0], outside, inside, tma_bar_ptr=self.ring.full(slot), **options)

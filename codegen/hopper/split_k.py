@@ -11,21 +11,19 @@ from codegen.device import memory
 from codegen.device.context import Context, divide
 from codegen.device.control import either, when
 from codegen.device.epilogue import EpiloguePart
-from codegen.device.ring import barrier
+from codegen.device.ring import spare_barrier
 from codegen.device.tile import Tile
-from codegen.plan import MAX_STAGES
 
-# The barriers follow those of the two rings.
-_STAGES_FREE = 2 * MAX_STAGES + 2
+_STAGES_FREE = 0
 _RECEIVED = _STAGES_FREE + 1  # one for each warp
 _WARP_BYTES = 32 * 16  # a warp sends four sums a thread at a time
 
 
 def initialize_exchange(context: Context) -> None:
     tiling = context.tiling
-    cute.arch.mbarrier_init(barrier(context, _STAGES_FREE), tiling.warps * tiling.split)
+    cute.arch.mbarrier_init(spare_barrier(context, _STAGES_FREE), tiling.warps * tiling.split)
     for warp in range(tiling.warps):
-        cute.arch.mbarrier_init(barrier(context, _RECEIVED + warp), 1)
+        cute.arch.mbarrier_init(spare_barrier(context, _RECEIVED + warp), 1)
 
 
 class SplitTile(Tile):
@@ -42,7 +40,7 @@ class SplitTile(Tile):
         turn, owner = divide(context.warp, split)
         share = len(quads) * _WARP_BYTES
         inbox = context.base + context.shared.exchange + turn * ((split - 1) * share) + context.lane * 16
-        received = barrier(context, _RECEIVED + context.warp)
+        received = spare_barrier(context, _RECEIVED + context.warp)
         if context.shared.exchange == 0:
             self._wait_for_stages()
 
@@ -71,5 +69,5 @@ class SplitTile(Tile):
         """The sums will overwrite the stages, so every warp that they go to must be done with those."""
         context = self.context
         with when(context.lane < context.tiling.split):
-            cute.arch.mbarrier_arrive(barrier(context, _STAGES_FREE), self._rank(context.lane))
-        cute.arch.mbarrier_wait(barrier(context, _STAGES_FREE), 0)
+            cute.arch.mbarrier_arrive(spare_barrier(context, _STAGES_FREE), self._rank(context.lane))
+        cute.arch.mbarrier_wait(spare_barrier(context, _STAGES_FREE), 0)

@@ -22,7 +22,7 @@ class Wgmma(Multiplier):
         self.context, self.loop = context, loop
         self.step, self.block = int(context.plan.step(loop)), int(context.plan.block(loop))
         # An operand in registers must stay there until its product is done.
-        self.overlaps = loop.in_place and not context.plan.upcasts(loop) and not context.tiling.hold_rows
+        self.overlaps = loop.in_place and not context.plan.upcasts(loop)
         self.uncommitted = self.running = False
         self.descriptors: dict[str, Any] = {}
         for dot in loop.dots:
@@ -38,7 +38,7 @@ class Wgmma(Multiplier):
         return rows, cols, find_atom(plan.arch, plan.buffer(rows).dtype, plan.buffer(cols).dtype, plan.family)
 
     def _in_registers(self, rows: str, atom: Atom) -> bool:
-        return self.context.plan.buffer(rows).dtype is not atom.a or bool(self.context.tiling.hold_rows)
+        return self.context.plan.buffer(rows).dtype is not atom.a
 
     def _mma(self, atom: Atom, rows_in_registers: bool) -> Any:
         return cute.make_tiled_mma(make_op(atom, self.context.tiling.mma_cols, rows_in_registers))
@@ -50,21 +50,15 @@ class Wgmma(Multiplier):
         return box_tensor(kind, context.operand(self.loop, name), getattr(context.tiling, side), self.step, slots)
 
     def _load_rows(self, part: BlockPart, name: str, atom: Atom, k: int) -> Any:
-        """One instruction's share of the rows' operand, in the atom's type."""
+        """One instruction's share of an 8-bit operand, widened to the atom's type."""
         context, dtype = self.context, self.context.plan.buffer(name).dtype
-        line = min(self.step * dtype.bytes, LONGEST_LINE)
-        panel, column = divmod(k * dtype.bytes, line)
+        line = min(self.step, LONGEST_LINE)
+        panel, column = divmod(k, line)
         start = context.operand(self.loop, name) + part.block.slot * context.shared.stage_bytes
-
-        def address(row: Value, byte: Value, further_rows: int = 0) -> Value:
-            offset = memory.swizzled(row * line + byte, line) ^ column
-            return start + offset + (panel * context.tiling.rows + further_rows) * line
-
-        if dtype is atom.a:
-            words = memory.load_matrices(address(part.first_row + (part.lane & 15), part.lane & 16))
-        else:
-            places = (address(part.row, part.pair, rows) + byte for byte in (0, 8) for rows in (0, 8))
-            words = [widen(memory.read_bits(place, 2)[0], dtype, atom.a, context.plan.software_fp8) for place in places]
+        start += memory.swizzled(part.row * line + part.pair, line) ^ column
+        offsets = [(panel * context.tiling.rows + row) * line + byte for byte in (0, 8) for row in (0, 8)]
+        pairs = [memory.read_bits(start + offset, 2)[0] for offset in offsets]
+        words = [widen(pair, dtype, atom.a, context.plan.software_fp8) for pair in pairs]
         kind = getattr(cutlass, atom.a.cutlass_name)
         start = cute.recast_ptr(memory.registers(words).iterator, dtype=kind)
         return cute.make_tensor(start, cute.make_layout(((32 // kind.width, 2, 2),)))

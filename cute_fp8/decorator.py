@@ -2,6 +2,8 @@
 
 import functools
 import threading
+import uuid
+import weakref
 from collections.abc import Callable
 from typing import Any, overload
 
@@ -11,12 +13,16 @@ from codegen.backend import Launchable
 from codegen.config import Config
 from codegen.problem import Problem, Target
 from cute_fp8 import devices
-from cute_fp8.launch.launcher import MISS, Binding, Options, specialize
+from cute_fp8.launch.binding import MISS, Binding, Options
+from cute_fp8.launch.launcher import specialize
 from mma_support import BackendUnsupported
 
 _BACKENDS = ("cute", "reference")
 _MAX_KEYS = 1024
 _MAX_LAUNCHERS_FOR_A_KEY = 32
+
+# By token, because torch.compile can carry a string out of the code that it traces, and not an object.
+KERNELS: "weakref.WeakValueDictionary[str, Kernel]" = weakref.WeakValueDictionary()
 
 
 class Kernel:
@@ -32,6 +38,12 @@ class Kernel:
         self._launchers: dict[Any, tuple[Callable[..., Any], ...]] = {}
         self._tuned: dict[Problem, Config] = {}
         self._lock = threading.Lock()
+        self.token = uuid.uuid4().hex
+        KERNELS[self.token] = self
+
+    def __reduce__(self) -> str:
+        """Like a function, a kernel is pickled by its name and is its own copy."""
+        return self.function.__qualname__
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():

@@ -91,6 +91,8 @@ class Trace:
         self.tape: list[Term] = []
         self.loops: list[TileLoop] = []  # the open ones, outermost first
         self.axis_count = 0
+        # For each dimension that a tile indexes by itself, the tensor's size there and its whole shape.
+        self.sizes: dict[tuple[Access, Axis], tuple[int, tuple[int, ...]]] = {}
 
     def record(self, op: str, dtype: DType, args: tuple[Term, ...] = (), attr: Any = None) -> Term:
         if len(self.tape) >= MAX_TERMS:

@@ -48,6 +48,10 @@ class View(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
+    def is_root(self) -> bool:
+        twin = self.root.twin
+        return self[1:] == (0, twin.dtype, twin.shape, twin.stride())
+
 
 class Allocate(NamedTuple):
     """A step that makes uninitialized memory."""
@@ -126,7 +130,10 @@ class Host:
             meta_kwargs["device"] = _META
         if not tensors and kwargs.get("dtype") is None:
             self.conditions.append(f"torch.get_default_dtype() is {torch.get_default_dtype()}")
-        result = function(*meta_args, **meta_kwargs)
+        if name == "empty_like" and twins[0].is_contiguous() and "memory_format" not in kwargs:
+            result = twins[0].new_empty(twins[0].shape, dtype=kwargs.get("dtype"))  # its meta kernel imports sympy
+        else:
+            result = function(*meta_args, **meta_kwargs)
 
         made = [self._adopt(leaf, device) for leaf in tree_leaves(result)]
         if any(made) or versions != [twin._version for twin in twins]:
@@ -163,7 +170,7 @@ class Host:
             return max(devices, key=lambda device: device.type != "cpu") if devices else torch.get_default_device()
         device = torch.device(asked)
         if device.type == "cuda" and device.index is None:
-            device = torch.device("cuda", torch.cuda.current_device())
+            device = torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_available() else 0)
         if devices and device != devices[0]:
             raise invalid(f"a kernel cannot move a tensor from {devices[0]} to {device}; move it before the call")
         return device

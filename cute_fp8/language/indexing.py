@@ -61,6 +61,7 @@ def _locate(tensor: torch.Tensor, index: Any, writing: bool) -> tuple[Access, Ax
     offset = 0
     shapes: list[Axes] = []
     dims: dict[Axis, tuple[int, int, int]] = {}
+    sizes: dict[Axis, int] = {}
     for entry in expand_ellipsis(index, len(view.shape)):
         if entry is None:
             shapes.append((None,))
@@ -89,12 +90,14 @@ def _locate(tensor: torch.Tensor, index: Any, writing: bool) -> tuple[Access, Ax
         needed = first + (count - 1) * step + 1
         if count and (first < 0 or needed > size):
             raise invalid(
-                f"`{name}` has shape {view.shape}, but the loop indexes its dimension {dim} from {first} to {needed - 1}"
+                f"`{name}` has shape {view.shape}, but its dimension {dim} is indexed from {first} to {needed - 1}"
             )
         if axis in dims or step < 1:
             raise unsupported(f"`{name}` is indexed twice with one tile or `:`; give each dimension its own tile")
         offset += first * stride if count else 0
         dims[axis] = (divisor, count, step * stride)
+        if isinstance(entry, Tile):
+            sizes[axis] = size
 
     place = View(
         view.root,
@@ -103,7 +106,9 @@ def _locate(tensor: torch.Tensor, index: Any, writing: bool) -> tuple[Access, Ax
         tuple(count for _, count, _ in dims.values()),
         tuple(stride for _, _, stride in dims.values()),
     )
-    return Access(place, tuple((axis, divisor) for axis, (divisor, _, _) in dims.items())), _shape(shapes)
+    access = Access(place, tuple((axis, divisor) for axis, (divisor, _, _) in dims.items()))
+    current().sizes.update({(access, axis): (size, view.shape) for axis, size in sizes.items()})
+    return access, _shape(shapes)
 
 
 def _shape(shapes: list[Axes]) -> Axes:

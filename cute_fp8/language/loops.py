@@ -4,6 +4,8 @@ Each loop's body runs twice. A value that the second run takes from the first is
 K loop may do and a loop over the output may not. A nested loop is a K loop if it stores nothing.
 """
 
+import contextlib
+import contextvars
 import operator
 import sys
 from collections.abc import Iterator
@@ -20,6 +22,18 @@ from cute_fp8.language.values import Tile, Value
 from mma_support import DType
 
 _CHANGES = "must do the same for every tile, but {} from one tile to the next; use the tile's .id and torch.where"
+
+_SKIPPING = contextvars.ContextVar("skipping", default=False)
+
+
+@contextlib.contextmanager
+def skipped_loops() -> Iterator[None]:
+    """Makes every tile loop empty, so that a kernel's function only allocates its results."""
+    token = _SKIPPING.set(True)
+    try:
+        yield
+    finally:
+        _SKIPPING.reset(token)
 
 
 def tile(begin_or_end: Any, end: Any = None, /, block_size: Any = None) -> Iterator[Any]:
@@ -49,6 +63,8 @@ def grouped_tile(offs: torch.Tensor, sizes: Any, block_size: Any = None) -> Iter
 
     `offs` is int32, and holds each group's last row plus one. Rows past the last group are set to zero.
     """
+    if _SKIPPING.get():
+        return
     view = current().host.view(offs)
     if view.dtype is not torch.int32 or len(view.shape) != 1 or len(sizes) != 2:
         raise invalid(
@@ -61,6 +77,11 @@ def grouped_tile(offs: torch.Tensor, sizes: Any, block_size: Any = None) -> Iter
     blocks = [1, *(block_size if isinstance(block_size, list | tuple) else [block_size] * 2)]
     for group, rows, columns in _loop(sys._getframe(1), [0] * 3, [*view.shape, *sizes], blocks, offs):
         yield group.begin, rows, columns
+
+
+def specialize(size: Any) -> Any:
+    """Returns `size`. Helion needs this to see a size as an int; here a kernel always sees its real sizes."""
+    return size
 
 
 def _integer(size: Any, least: int) -> int:
@@ -79,6 +100,8 @@ def _integer(size: Any, least: int) -> int:
 def _loop(
     frame: FrameType, starts: list[Any], stops: list[Any], block_size: Any, offs: torch.Tensor | None = None
 ) -> Iterator[list[Tile]]:
+    if _SKIPPING.get():
+        return
     trace = current()
     blocks = list(block_size) if isinstance(block_size, list | tuple) else [block_size] * len(stops)
     if not stops or not len(starts) == len(stops) == len(blocks):

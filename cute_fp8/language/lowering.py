@@ -10,7 +10,7 @@ import torch
 from codegen import ir
 from cute_fp8.dtypes import to_dtype
 from cute_fp8.language import checks
-from cute_fp8.language.errors import Line, invalid, unsupported
+from cute_fp8.language.errors import Line, unsupported
 from cute_fp8.language.floats import FloatArgument
 from cute_fp8.language.graph import Access, Axis, Term, TileLoop, Trace
 from cute_fp8.language.host import View
@@ -28,8 +28,11 @@ class Launch(NamedTuple):
     views: tuple[View, ...]  # one for each buffer
     numbers: tuple[Any, ...]  # one for each scalar
     hazards: tuple[checks.Hazard, ...]
-    device: torch.device
     line: Line
+
+    @property
+    def device(self) -> torch.device:
+        return self.views[0].root.device
 
 
 def identifier(name: str) -> str:
@@ -52,7 +55,7 @@ def lower(trace: Trace, loop: TileLoop) -> Launch | None:
         if term.op != "store":
             lowering.add(term)
     written = tuple(ir.Store(lowering.buffer(term.attr[0], "store"), lowering.node(term.args[0])) for term in stores)
-    offsets = None if loop.offsets is None else lowering.buffer(loop.offsets, "load")
+    offsets = None if loop.offsets is None else lowering.buffer(loop.offsets, "offsets")
 
     k_loops: dict[Axis, list[Term]] = {}
     for term in terms:
@@ -67,19 +70,7 @@ def lower(trace: Trace, loop: TileLoop) -> Launch | None:
 
     views = tuple(lowering.views)
     hazards = checks.hazards(stores, terms, lowering.found, loop)
-    return Launch(program, extents, views, tuple(lowering.numbers), hazards, _device(views, loop.line), loop.line)
-
-
-def _device(views: tuple[View, ...], line: Line) -> torch.device:
-    first = views[0].root
-    for view in views:
-        if view.root.device != first.device:
-            raise invalid(
-                f"`{first.name}` is on {first.device} and `{view.root.name}` is on {view.root.device}; "
-                "a kernel's tensors must be on one device",
-                line,
-            )
-    return first.device
+    return Launch(program, extents, views, tuple(lowering.numbers), hazards, loop.line)
 
 
 def _name_axes(loop: TileLoop, stores: list[Term], terms: list[Term]) -> dict[Axis, ir.Axis]:
@@ -137,7 +128,7 @@ class _Lowering:
             dims = [
                 (ir.Dim(self.axes.get(axis, "k"), divisor), size, stride)
                 for (axis, divisor), size, stride in zip(access.dims, view.shape, view.strides, strict=True)
-                if stride or role != "load" or line is None  # an expanded dimension broadcasts
+                if stride or role != "load"  # an expanded dimension broadcasts
             ]
             if role == "load" and any(axis.number < 0 for axis, _ in access.dims):
                 raise unsupported(

@@ -59,6 +59,12 @@ def dot(a: Any, b: Any, acc: Any = None, out_dtype: torch.dtype | None = None, *
     axes = broadcast((*broadcast(a.axes[:-2], b.axes[:-2]), a.axes[-2], b.axes[-1]))
     left, right = _operand(a, axes[-2], k), _operand(b, axes[-1], k)
     trace = current()
+    sizes = [trace.sizes[key] for key in ((left, k), (right, k)) if key in trace.sizes]
+    if len({size for size, _ in sizes}) > 1:
+        raise invalid(
+            f"`{left.view.root.name}` has shape {sizes[0][1]} and `{right.view.root.name}` has shape {sizes[1][1]}, "
+            "which differ along K; if only a part of one is meant, slice it above the loop"
+        )
     term = trace.record("dot", DType.F32, attr=(left, right, axes[-2], axes[-1], k, fast_accum))
     term.grain = {**dict(left.dims), **dict(right.dims), k: k.block or _ANY_BLOCK}
     term.line = line_of()

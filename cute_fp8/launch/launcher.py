@@ -1,108 +1,41 @@
-"""Writes a trace as one straight-line Python function: its guards, its allocations, and a call for each launch."""
+"""Writes a trace's steps as straight-line Python: the allocations, and one call for each launch."""
 
 import ctypes
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves
 
 from codegen import backend, cache
 from codegen.config import Config
-from codegen.problem import Problem, Target
+from codegen.problem import Problem
 from cute_fp8 import devices
 from cute_fp8.casting import k_major_copy
-from cute_fp8.language import tracer
 from cute_fp8.language.aliasing import overlap, span
 from cute_fp8.language.checks import Hazard
 from cute_fp8.language.errors import invalid, unsupported
 from cute_fp8.language.floats import FloatArgument
-from cute_fp8.language.host import Allocate, Call, Host, Root, View
+from cute_fp8.language.host import Allocate, Call, Root, View
 from cute_fp8.language.interpreter import interpret
 from cute_fp8.language.lowering import Launch
 from cute_fp8.language.values import Proxy
 from cute_fp8.launch import layouts
-from cute_fp8.launch.guards import Guards
-from cute_fp8.launch.script import indented
 from mma_support import BackendUnsupported
 
-MISS = object()  # what a guarded launcher returns for a call that it does not fit
+if TYPE_CHECKING:
+    from cute_fp8.launch.binding import Binding
 
 
-class Options(NamedTuple):
-    backend: str = "cute"
-    config: Config = Config()
-    fast_accum: bool = False
-    batch_invariant: bool = False
-
-
-class Binding:
-    """One trace of a function, for calls that are like this one. It lives only until its launcher is written."""
-
-    def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any, options: Options) -> None:
-        self.options, self.arity = options, len(args)
-        self.guards = Guards(function, args, kwargs)
-        self.host = Host(self.guards.tensors)
-        args, kwargs = self.guards.with_symbolic_floats(args, kwargs, self.host.conditions)
-        self.result = self.host.views(tracer.run(function, args, kwargs, self.host, options.fast_accum))
-        self.launches = [step for step in self.host.steps if isinstance(step, Launch)]
-        self.given = {root.variable: root for root in self.host.roots.values() if root.given}
-        self.tensors = dict(self.guards.tensors.values())
-        # Only the low bits of an address matter to a kernel. The allocator's are zero.
-        self.misalignment = {variable: self.tensors[variable].data_ptr() % 16 for variable in self.given}
-        for launch in self.launches:
-            for hazard in launch.hazards:
-                written, other = launch.views[hazard.written], launch.views[hazard.other]
-                if written.root is other.root:
-                    _check_overlap(launch, hazard, 0)
-
-    def problem(self, launch: Launch, target: Target) -> Problem:
-        return layouts.problem(launch, self.misalignment, target, self.options.batch_invariant)
-
-    def written(self) -> list[torch.Tensor]:
-        """The given tensors that a call changes."""
-        stored = {launch.views[store.buffer].root for launch in self.launches for store in launch.program.stores}
-        return [self.tensors[name] for name, root in self.given.items() if root in stored or root.twin._version]
-
-    def guarded(self, tuned: Mapping[Problem, Config]) -> Callable[..., Any]:
-        """A function of `(args, kwargs)`, which returns `MISS` unless the trace holds for them."""
-        writer = _Writer(self, tuned, early=0)
-        miss = f"return {self.guards.constant(MISS)}"
-        aligned = " | ".join(
-            f"p_{variable} ^ {bits}".removesuffix(" ^ 0") for variable, bits in self.misalignment.items()
-        )
-        conditions = [self.guards.tensor_condition(), *self.guards.conditions, *dict.fromkeys(self.host.conditions)]
-        checks = [
-            f"({self._parameters()}) = args",
-            *(f"{variable} = {path}" for variable, path in self.guards.paths.items()),
-            f"if not ({' and '.join(conditions)}): {miss}",
-        ]
-        lines = ["try:", *indented(checks), "except Exception:", *indented([miss]), *writer.addresses()]
-        if aligned:
-            lines.append(f"if ({aligned}) & 15: {miss}")
-        return writer.define("args, kwargs", lines)
-
-    def unguarded(self, tuned: Mapping[Problem, Config], early: int, otherwise: Any) -> Callable[..., Any]:
-        """A function of the call's own arguments. It calls `otherwise` if a float takes the trace another way."""
-        writer = _Writer(self, tuned, early)
-        takes_keywords = self.guards.conditions[0] != "not kwargs"
-        parameters = self._parameters() + "**kwargs" * takes_keywords
-        lines = [f"{variable} = {self.guards.paths[variable]}" for variable in self.given]
-        if conditions := " and ".join(dict.fromkeys(self.host.conditions)):
-            lines.append(f"if not ({conditions}): return {self.guards.constant(otherwise)}({parameters})")
-        return writer.define(parameters, lines + writer.addresses())
-
-    def _parameters(self) -> str:
-        return "".join(f"a{at}, " for at in range(self.arity))
-
-
-class _Writer:
+class Writer:
     """The lines that follow the guards. A root's tensor is in its `variable`, and its address in `p_<variable>`."""
 
-    def __init__(self, binding: Binding, tuned: Mapping[Problem, Config], early: int) -> None:
+    def __init__(self, binding: "Binding", tuned: Mapping[Problem, Config], early: int) -> None:
         self.binding, self.tuned, self.early = binding, tuned, early
         self.constant = binding.guards.constant
+        for launch in binding.launches:
+            _check_devices(launch)
         on_gpu = [launch.device for launch in binding.launches if launch.device.type == "cuda"]
         self.gpu = on_gpu[0] if on_gpu else None
         if len(set(on_gpu)) > 1:
@@ -126,8 +59,7 @@ class _Writer:
         return again[0]
 
     def _tensor(self, view: View) -> str:
-        twin = view.root.twin
-        if view[1:] == (0, twin.dtype, twin.shape, twin.stride()):
+        if view.is_root():
             return view.root.variable
         return f"{self.constant(_view_of)}({view.root.variable}, *{self.constant(view[1:])})"
 
@@ -181,7 +113,7 @@ class _Writer:
                 distance = f"p_{other.root.variable} - p_{written.root.variable}"
                 apart = written.offset - other.offset
                 low, high = self.constant(apart - span(other)), self.constant(apart + span(written))
-                check = self.constant(functools.partial(_check_overlap, launch, hazard))
+                check = self.constant(functools.partial(check_overlap, launch, hazard))
                 lines.append(f"if {low} < {distance} < {high}: {check}({distance})")
         return lines
 
@@ -203,9 +135,8 @@ class _Writer:
         for at, view in enumerate(launch.views):
             if at in copied:
                 lines.append(f"copy{at} = {self.constant(k_major_copy)}({self._tensor(copied[at])})")
-                addresses.append(
-                    f"copy{at}{'.untyped_storage()' * (0 in view.shape)}.data_ptr()"
-                )  # an empty one has none
+                # With K = 0 the copy has no address of its own, but its storage has one.
+                addresses.append(f"copy{at}{'.untyped_storage()' * (0 in view.shape)}.data_ptr()")
             else:
                 addresses.append(_address(view.root) + f" + {self.constant(view.offset)}" * bool(view.offset))
         if device.type == "meta":
@@ -219,8 +150,9 @@ class _Writer:
         problem = self.binding.problem(launch, devices.target(device))
         launchable = specialize(problem, self.tuned.get(problem, options.config), launch)
         entry = cache.load(launchable.source, problem.target.arch)
-        # A copy is made by the kernel just before this one, so it cannot be loaded early.
-        early = 0 if copied or len(self.binding.launches) > 1 else self.early
+        # The caller's promise does not cover what this call's own earlier kernels write.
+        alone = all(step is launch or isinstance(step, Allocate) for step in self.binding.host.steps)
+        early = self.early if alone and not copied else 0
         return [*lines, *self._gpu_call(entry, launchable.words, [*addresses, *numbers], early, device.index)]
 
     def _gpu_call(self, entry: Any, words: tuple[int, ...], arguments: list[str], early: int, index: int) -> list[str]:
@@ -240,6 +172,17 @@ def specialize(problem: Problem, config: Config, launch: Launch | None = None) -
         if launch is None:
             raise
         raise unsupported(str(error), launch.line) from None
+
+
+def _check_devices(launch: Launch) -> None:
+    first = launch.views[0].root
+    for view in launch.views:
+        if view.root.device != first.device:
+            raise invalid(
+                f"`{first.name}` is on {first.device} and `{view.root.name}` is on {view.root.device}; "
+                "a kernel's tensors must be on one device",
+                launch.line,
+            )
 
 
 def _address(root: Root) -> str:
@@ -276,7 +219,7 @@ def _instance(kind: type, state: Any) -> Any:
     return instance
 
 
-def _check_overlap(launch: Launch, hazard: Hazard, distance_of_roots: int) -> None:
+def check_overlap(launch: Launch, hazard: Hazard, distance_of_roots: int) -> None:
     written, other = launch.views[hazard.written], launch.views[hazard.other]
     distance = distance_of_roots + other.offset - written.offset
     if not (hazard.may_coincide and distance == 0) and overlap(written, other, distance):

@@ -1,5 +1,7 @@
 """Independent oracles for the conversions, and the paths that they are checked on."""
 
+import os
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -25,6 +27,12 @@ def on_path(name, monkeypatch):
     yield torch.device("cpu" if name == "cpu" else "cuda")
     for plan in plans:
         plan.cache_clear()
+
+
+def thin_out(device, keep=False):
+    """Each case compiles kernels of its own, so by default a GPU runs only those that are kept."""
+    if device.type == "cuda" and not keep and not os.environ.get("CUTE_FP8_TEST_EXHAUSTIVE"):
+        pytest.skip("runs on the GPU with CUTE_FP8_TEST_EXHAUSTIVE=1")
 
 
 def short(value):

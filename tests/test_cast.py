@@ -23,6 +23,7 @@ from formats import (
     on_path,
     rounded,
     short,
+    thin_out,
     values,
 )
 
@@ -46,7 +47,8 @@ template <class From, class To> void all_codes(To* out) {
     for (int i = 0; i < 256; i++) { From x; x.__x = i; out[i] = To(x); }
 }
 #define UP(name, To) extern "C" void name(To* out, int format) { \\
-    format == 2 ? all_codes<__nv_fp8_e8m0>(out) : format ? all_codes<__nv_fp8_e5m2>(out) : all_codes<__nv_fp8_e4m3>(out); }
+    format == 2 ? all_codes<__nv_fp8_e8m0>(out) \\
+    : format ? all_codes<__nv_fp8_e5m2>(out) : all_codes<__nv_fp8_e4m3>(out); }
 UP(int8, signed char) UP(int16, short) UP(int32, int) UP(int64, long long) UP(float32, float)
 UP(uint8, unsigned char) UP(uint16, unsigned short) UP(uint32, unsigned) UP(uint64, unsigned long long)
 extern "C" int default_e8m0(float x) { return __nv_fp8_e8m0(x).__x; }
@@ -81,6 +83,7 @@ def all_floats(dtype):
 @pytest.mark.parametrize("saturate", [True, False])
 @pytest.mark.parametrize(("dtype", "rounding"), MODES, ids=short)
 def test_rounds_every_half_and_every_boundary(path, dtype, rounding, saturate):
+    thin_out(path, keep=dtype in (E4M3, E5M2) and (rounding == "nearest" or (dtype == E4M3 and saturate)))
     x = all_floats(dtype)
     out = cf.cast(x.to(path), dtype, rounding=rounding, saturate=saturate)
     np.testing.assert_array_equal(codes(out), rounded(values(x), dtype, rounding, saturate))
@@ -89,6 +92,7 @@ def test_rounds_every_half_and_every_boundary(path, dtype, rounding, saturate):
 @pytest.mark.parametrize("source", [torch.float16, torch.bfloat16, torch.float64, *SIGNED, E8M0], ids=short)
 @pytest.mark.parametrize(("dtype", "rounding"), [(E4M3, "nearest"), (E5M2, "nearest"), (E8M0, "up")], ids=short)
 def test_other_floats_round_once(device, source, dtype, rounding):
+    thin_out(device, keep=(source, dtype) == (torch.float64, E8M0))
     x = boundaries(dtype, source) if source == torch.float64 else every_code(source)
     np.testing.assert_array_equal(codes(cf.cast(x.to(device), dtype)), rounded(values(x), dtype, rounding, True))
 
@@ -125,6 +129,7 @@ def test_agrees_with_cuda_on_the_way_up(cuda_header, source):
 
 @pytest.mark.parametrize("source", [*SIGNED, E8M0], ids=short)
 def test_widens_every_code(path, source):
+    thin_out(path, keep=source in (E4M3, E5M2))
     x = every_code(source)
     for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
         assert_same_values(values(cf.cast(x.to(path), dtype)), values(torch.from_numpy(values(x)).to(dtype)))
@@ -141,6 +146,7 @@ def test_widens_integer_weights(source, dtype):
 
 @pytest.mark.parametrize("dtype", INTEGERS, ids=short)
 def test_integers_saturate(device, dtype):
+    thin_out(device, keep=dtype in (torch.int8, torch.uint64))
     limits = torch.iinfo(dtype)
     for source, rounding, to_whole in ((E5M2, None, np.trunc), (E8M0, "nearest", np.rint), (E4M3, "up", np.ceil)):
         x = every_code(source)
@@ -153,6 +159,7 @@ def test_integers_saturate(device, dtype):
 
 @pytest.mark.parametrize("source", INTEGERS, ids=short)
 def test_integers_round_once(device, source):
+    thin_out(device)
     limits = torch.iinfo(source)
     numbers = [sign * 2**power + step for sign in (1, -1) for power in range(65) for step in (-1, 0, 1)]
     numbers = [n for n in (*numbers, *range(-500, 500)) if limits.min <= n <= limits.max]
@@ -162,6 +169,7 @@ def test_integers_round_once(device, source):
 
 
 def test_bool(device):
+    thin_out(device)
     x = every_code(E4M3)
     np.testing.assert_array_equal(cf.cast(x.to(device), torch.bool).cpu().numpy(), values(x) != 0)
     assert values(cf.cast(torch.tensor([True, False], device=device), E5M2)).tolist() == [1, 0]
@@ -169,6 +177,7 @@ def test_bool(device):
 
 @pytest.mark.parametrize("dtype", [E4M3, E5M2], ids=short)
 def test_stochastic_rounding_is_unbiased(path, dtype):
+    thin_out(path)
     points, draws = grid(dtype), 20000
     lower = np.array([0, 1, 7, 8, 50, 63, len(points) - 3])
     steps = points[lower + 1] - points[lower]
@@ -182,6 +191,7 @@ def test_stochastic_rounding_is_unbiased(path, dtype):
 
 @pytest.mark.parametrize(("dtype", "saturate"), [(E4M3, True), (E5M2, False)], ids=short)
 def test_stochastic_rounding_follows_its_seed(path, dtype, saturate):
+    thin_out(path, keep=saturate)
     x = all_floats(dtype)[-131072:].view(512, 256).T
 
     def draw(seed):
@@ -197,6 +207,7 @@ def test_stochastic_rounding_follows_its_seed(path, dtype, saturate):
 
 
 def test_any_shape_and_strides(device):
+    thin_out(device)
     x = torch.randn(3, 5, 33, 48, device=device).bfloat16()
     views = [*layouts(x[0]), x.permute(2, 0, 3, 1), x[::2, 1:, 3:], x[0, 0, :1].expand(7, 48), x[..., 0], x[..., :0]]
     for view in (*views, x[0, 0, 0, 0], x.flatten()[:1001]):
@@ -208,6 +219,7 @@ def test_any_shape_and_strides(device):
 @pytest.mark.parametrize("dtype", [E4M3, torch.bfloat16], ids=short)
 @pytest.mark.parametrize("shape", [(1, 1), (3, 17), (256, 144), (2, 133, 282), (5, 0)], ids=str)
 def test_k_major_copy(device, dtype, shape):
+    thin_out(device, keep=(dtype, shape) == (E4M3, (256, 144)))
     x = torch.randn(shape, device=device).to(dtype)
     for view in layouts(x):
         out = casting.k_major_copy(view)

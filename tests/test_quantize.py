@@ -15,6 +15,7 @@ from formats import (
     on_path,
     rounded,
     short,
+    thin_out,
     values,
 )
 
@@ -80,6 +81,7 @@ def check(q, x, scaling, given=None, rounding="nearest"):
 
 @pytest.mark.parametrize("scaling", SCALINGS, ids=str)
 def test_follows_the_formula_at_any_size(device, scaling):
+    thin_out(device, keep=scaling in ("tensor", "row", (1, 128)))
     for shape in [(1, 1), (3, 17), (133, 1368), (1, 4096), (300, 256), (2, 3, 129, 272)]:
         x = varied(*shape, device=device)
         check(cf.quantize(x, scaling), x, scaling)
@@ -87,6 +89,7 @@ def test_follows_the_formula_at_any_size(device, scaling):
 
 @pytest.mark.parametrize("scaling", SCALINGS[:5], ids=str)
 def test_follows_the_formula_at_any_strides(device, scaling):
+    thin_out(device)
     x = varied(2, 144, 400, device=device)
     leading = varied(3, 4, 5, 400, device=device)
     for view in (*layouts(x), leading.transpose(0, 1), leading[:, :, :1], x[0, :1].expand(5, 400)):
@@ -110,6 +113,7 @@ def test_follows_the_formula_at_any_strides(device, scaling):
     ids=str,
 )
 def test_long_lines_and_other_blocks(device, shape, scaling):
+    thin_out(device, keep=shape == (2, 28672))
     x = varied(*shape or (1,), device=device).reshape(shape)
     q = cf.quantize(x, scaling)
     if len(shape) < 2:
@@ -133,6 +137,7 @@ def test_long_lines_and_other_blocks(device, shape, scaling):
     ids=short,
 )
 def test_dtypes(path, source, scaling, dtype, scale_dtype):
+    thin_out(path, keep=source == torch.bfloat16)
     x = varied(133, 400, device=path, dtype=source)
     q = cf.quantize(x, scaling, dtype=dtype, scale_dtype=scale_dtype)
     assert (q.dtype, q.scale.dtype) == (dtype, scale_dtype)
@@ -141,6 +146,7 @@ def test_dtypes(path, source, scaling, dtype, scale_dtype):
 
 @pytest.mark.parametrize("scaling", [*SCALINGS[:5], (3, 20)], ids=str)
 def test_given_scales_saturate_and_dequantize(device, scaling):
+    thin_out(device, keep=scaling == "tensor")
     x = varied(2, 133, 400, device=device)
     counts = [-(-size // side) for size, side in zip(x.shape[1:], sides(x.shape, scaling), strict=True)]
     scale = torch.rand(() if scaling == "tensor" else (*counts[::-1], 2), device=device) * 0.01 + 0.001
@@ -154,11 +160,13 @@ def test_given_scales_saturate_and_dequantize(device, scaling):
 
 @pytest.mark.parametrize("rounding", ["zero", "up"])
 def test_directed_rounding(device, rounding):
+    thin_out(device)
     x = varied(33, 400, device=device)
     check(cf.quantize(x, "row", rounding=rounding), x, "row", rounding=rounding)
 
 
 def test_stochastic_rounding_is_the_cast_of_the_scaled_values(device):
+    thin_out(device)
     x = varied(2, 133, 144, device=device)
     first, second = quantize_with_transpose(x, (1, 128), rounding="stochastic", seed=7)
     for q in (first, second.T, cf.quantize(x, "column", rounding="stochastic", seed=7)):
@@ -173,6 +181,7 @@ def test_stochastic_rounding_is_the_cast_of_the_scaled_values(device):
     ids=str,
 )
 def test_with_transpose(device, first, second):
+    thin_out(device, keep=first == (1, 128))
     for x in (varied(300, 400, device=device), varied(2, 17, 133, device=device), varied(144, 8, device=device).T):
         q, transposed = quantize_with_transpose(x, first, second)
         check(q, x, first)
@@ -181,6 +190,7 @@ def test_with_transpose(device, first, second):
 
 @pytest.mark.parametrize("scaling", SCALINGS[:5], ids=str)
 def test_zero_blocks(device, scaling):
+    thin_out(device, keep=scaling == (128, 128))
     x = torch.zeros(256, 256, dtype=torch.bfloat16, device=device)
     x[5, 200] = 1
     q = cf.quantize(x, scaling)
@@ -192,6 +202,7 @@ def test_zero_blocks(device, scaling):
 @pytest.mark.parametrize("scaling", ["row", (1, 128)], ids=str)
 @pytest.mark.parametrize("source", [torch.float32, torch.bfloat16], ids=short)
 def test_extremes(path, scaling, source):
+    thin_out(path, keep=(scaling, source) == ("row", torch.bfloat16))
     x = torch.rand(8, 128)
     x[:, 0] = 1
     x *= torch.tensor([5.7e-35, 1e-38, 1e-43, torch.finfo(source).max, 1, 1, 1, 1])[:, None]
@@ -206,6 +217,7 @@ def test_extremes(path, scaling, source):
 
 @pytest.mark.parametrize("dtype", [E4M3, E5M2], ids=short)
 def test_e8m0_scales_change_exactly_at_the_largest_code(device, dtype):
+    thin_out(device, keep=dtype == E4M3)
     powers = torch.arange(-120, 110)
     amax = (LARGEST[dtype] * 2.0 ** powers.double()).float()
     x = torch.stack([amax.nextafter(amax * 0), amax, amax.nextafter(amax * 2), amax * torch.inf], 1).repeat_interleave(

@@ -6,7 +6,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from formats import E4M3, E8M0, codes, values
+from formats import E4M3, E8M0, codes, thin_out, values
 
 import cute_fp8 as cf
 from cute_fp8.quantization import quantize_with_transpose
@@ -33,6 +33,7 @@ def data(*shape):
     ids=str,
 )
 def test_the_scaling_says_what_a_scale_means(device, scaling, given, shaped):
+    thin_out(device)
     x, scale = data(3, 5, 7), torch.rand(given)
     tensor = cf.ScaledTensor(x.to(device), scale.to(device), scaling)
     np.testing.assert_array_equal(values(tensor.dequantize(torch.float64)), values(x) * values(scale).reshape(shaped))

@@ -95,7 +95,8 @@ class _Patch:
         self._addresses, rest = numbers[: tiling.operands], numbers[tiling.operands :]
         sizes, self._strides = rest[:axes], rest[axes:]
 
-        index, coordinates = Uint32(cute.arch.block_idx()[0]), []
+        index = Uint32(cute.arch.block_idx()[0])
+        coordinates: list[Int64] = []
         extents = [*[1] * (axes - 2), *tile.extent]
         for axis in range(axes - 1, 0, -1):
             tiles = Uint32(sizes[axis] + (extents[axis] - 1) >> extents[axis].bit_length() - 1)

@@ -121,8 +121,8 @@ def test_eight_threads_compile_each_kernel_once(compiles):
 
 def test_eight_processes_share_a_cold_cache_after_one_is_killed_while_writing(folder):
     script = (
-        f"import ctypes; from codegen import cache; out = ctypes.c_int32(); entry = cache.load({source(3)!r}, {ARCH!r});"
-        "entry(ctypes.addressof(out), 7, 0); print(out.value)"
+        "import ctypes; from codegen import cache; out = ctypes.c_int32();"
+        f"cache.load({source(3)!r}, {ARCH!r})(ctypes.addressof(out), 7, 0); print(out.value)"
     )
     dying = "import os; os.replace = lambda *paths: os._exit(9);"
     assert subprocess.run([sys.executable, "-B", "-c", dying + script]).returncode == 9

@@ -51,7 +51,7 @@ def decorated(inputs: Inputs, m: int, n: int, k: int) -> Trial:
 def against_bf16(
     inputs: Inputs, m: int, n: int, k: int, *, scaling: Any, dtype: torch.dtype = torch.float8_e4m3fn
 ) -> Trial:
-    """What torch can only run in BF16: MXFP8 if the scaling is 1 × 32, and otherwise a BF16 input by a narrow weight."""
+    """What torch can only run in BF16: MXFP8 if the scaling is 1 × 32, or else a BF16 input by a narrow weight."""
     x = inputs.scaled((m, k), scaling) if scaling == (1, 32) else inputs.normal(m, k)
     w = inputs.weight((n, k), scaling, dtype)
     theirs = partial(torch.mm, real(x).bfloat16(), real(w).bfloat16().T)

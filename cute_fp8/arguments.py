@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from codegen.config import Config
@@ -20,15 +21,20 @@ REAL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _SHORTEST_BLOCK = 32  # the tensor cores sum this many positions of K at once
 
 
-def check_operand(name: str, x: Any, k_axis: int, fast_accum: bool) -> None:
-    """`k_axis` is -1 for a left operand or a weight, and -2 for a right operand."""
+def check_matrix(name: str, x: Any) -> None:
     if not isinstance(x, ScaledTensor):
         require_tensor(name, x)
     if len(x.shape) < 2:
         raise ValueError(f"{name} needs at least two axes, but has shape {tuple(x.shape)}")
-    depth = x.block[k_axis] if isinstance(x, ScaledTensor) else 0
+
+
+def check_scaling_along_k(name: str, x: AnyTensor, k_axis: int, fast_accum: bool) -> None:
+    """`k_axis` is -1 for a left operand or a weight, and -2 for a right operand."""
+    if not isinstance(x, ScaledTensor):
+        return
+    depth = x.block[k_axis]
     if depth % _SHORTEST_BLOCK:
-        usable = '"row", (1, 128) or (1, 32)' if k_axis == -1 else '"column", (128, 1) or (32, 1)'
+        usable = '"row", (1, 128), (1, 32)' if k_axis == -1 else '"column", (128, 1), (32, 1)'
         raise BackendUnsupported(
             f"{name} has {x.scaling!r} scaling, so its scale changes every {depth} position(s) along K and cannot be "
             f'taken out of the sum. Quantize it with {usable}, (128, 128) or "tensor" scaling'
@@ -51,21 +57,20 @@ def check_dtypes(a: torch.dtype, b: torch.dtype, hint: str = "") -> None:
 
 def check_product(a: Any, b: Any, fast_accum: bool) -> tuple[int, ...]:
     """Returns the shape of `a @ b`."""
-    check_operand("a", a, -1, fast_accum)
-    check_operand("b", b, -2, fast_accum)
+    check_matrix("a", a)
+    check_matrix("b", b)
     check_device("b", b, a.device)
     check_dtypes(a.dtype, b.dtype)
     shapes = f"a has shape {tuple(a.shape)} and b has shape {tuple(b.shape)}"
     if a.shape[-1] != b.shape[-2]:
         raise ValueError(f"{shapes}, but they must be (..., M, K) and (..., K, N); for an (N, K) weight w, pass w.T")
+    check_scaling_along_k("a", a, -1, fast_accum)
+    check_scaling_along_k("b", b, -2, fast_accum)
     try:
-        return product_shape(a.shape, b.shape)
-    except RuntimeError:
+        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])  # torch's would import sympy, which is slow
+    except ValueError:
         raise ValueError(f"{shapes}, whose batch axes do not broadcast") from None
-
-
-def product_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
-    return (*torch.broadcast_shapes(a[:-2], b[:-2]), a[-2], b[-1])
+    return (*batch, a.shape[-2], b.shape[-1])
 
 
 def check_device(name: str, x: AnyTensor, device: torch.device) -> None:

@@ -61,7 +61,7 @@ def _plan(options: tuple[Any, ...], a: AnyTensor, b: AnyTensor, offs: Tensor, bi
         return functools.partial(_through_operator, options)
     chosen = {"fast_accum": fast_accum, "batch_invariant": batch_invariant, "config": config}
     plan = plans.bind(kernels.grouped_gemm, a, b, offs, bias, out, activation=activation, out_dtype=out_dtype, **chosen)
-    return plan if out is None else plans.writing_to_out(plan, 4)
+    return plans.writing_to_out(plan, a, b, offs, bias, out)
 
 
 def _through_operator(

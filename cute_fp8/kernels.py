@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -56,17 +57,17 @@ def gemm(
 ) -> Tensor:
     """`(activation(a @ b + bias) + residual) * out_scale`. A weight is (N, K) where any other `b` is (K, N)."""
     left, right = _operand(a), _operand(b, transpose=not b_is_weight)
-    batch = torch.broadcast_shapes(left.data.shape[:-2], right.data.shape[:-2])
-    if out is None:
-        out = left.data.new_empty((*batch, left.data.size(-2), right.data.size(-2)), dtype=out_dtype)
-    left, right, bias, residual, result = _merge_batch_axes(left, right, bias, residual, out)
-    for at, i, j in _tiles(result.shape):
+    batch = np.broadcast_shapes(left.data.shape[:-2], right.data.shape[:-2])
+    shape = (*batch, left.data.size(-2), right.data.size(-2))
+    result = left.data.new_empty(shape, dtype=out_dtype) if out is None else out
+    left, right, bias, residual, out = _merge_batch_axes(left, right, bias, residual, result)
+    for at, i, j in _tiles(out.shape):
         (value,) = _products(left, [right], at, i, j)
         value = _epilogue(value, bias, activation, residual, at, i, j)
-        result[*at, i, j] = value if out_scale is None else value * _load(out_scale.view(()), at, i, j)
-    if out.dim() > 3 and not _can_view(out, result.shape):
-        out.copy_(result.view(out.shape))
-    return out
+        out[*at, i, j] = value if out_scale is None else value * cl.load(out_scale, (0,) * out_scale.dim()).float()
+    if not _can_view(result, out.shape):  # then `out` is a copy
+        result.copy_(out.view(shape))
+    return result
 
 
 def grouped_gemm(
@@ -120,48 +121,45 @@ def gated(
 
 
 def _products(left: Operand, rights: Sequence[Operand], at: Batch, i: cl.Tile, j: cl.Tile) -> list[Any]:
-    """One tile of the real values of `left` times each of `rights`.
-
-    Scales that vary along K apply to each block's sum. The others apply once, after the loop.
-    """
+    """One tile of the real values of `left` times each of `rights`."""
     block = math.gcd(left.depth, *(right.depth for right in rights))
-
-    def scales(right: Operand, k: cl.Tile | None) -> Iterator[Any]:
-        for (_, scale, lines, depth), line in ((left, i.index[:, None]), (right, j.index[None, :])):
-            if scale is not None and bool(depth) == (k is not None):
-                yield _load(scale, at, line // lines if lines else 0, 0 if k is None else k.id // (depth // block))
-
     sums = [cl.zeros([i, j]) for _ in rights]
     for k in cl.tile(left.data.size(-1), block_size=block or None):
-        sums = [
-            _add_scaled(total, _dot(left.data, right.data.mT, at, i, j, k), list(scales(right, k)))
-            for total, right in zip(sums, rights, strict=True)
-        ]
-    return [math.prod(scales(right, None), start=total) for total, right in zip(sums, rights, strict=True)]
+        for n, right in enumerate(rights):
+            a, b = left.data, right.data.mT
+            product = cl.dot(a[_index(a, at, i, k)], b[_index(b, at, k, j)])
+            if scales := _scales(left, right, at, i, j, k, block):
+                product = product * functools.reduce(torch.mul, scales)  # one fused multiply-add for each element
+            sums[n] = sums[n] + product
+    return [math.prod(_scales(left, right, at, i, j), start=total) for total, right in zip(sums, rights, strict=True)]
 
 
-def _dot(a: Tensor, b: Tensor, at: Batch, i: cl.Tile, j: cl.Tile, k: cl.Tile) -> Any:
-    return cl.dot(a[*at[: a.dim() - 2], i, k], b[*at[: b.dim() - 2], k, j])
-
-
-def _add_scaled(total: Any, product: Any, scales: list[Any]) -> Any:
-    """The scales meet first, so that each element costs one fused multiply-add."""
-    return total + (product * functools.reduce(torch.mul, scales) if scales else product)
+def _scales(
+    left: Operand, right: Operand, at: Batch, i: cl.Tile, j: cl.Tile, k: Any = None, block: int = 0
+) -> list[Any]:
+    """With `k`, the scales that vary along K and so apply to each block's sum. Without, those that apply once."""
+    a_scale, b_scale = left.scale, right.scale  # the generated source takes its names from variables
+    found = []
+    for x, scale, line in ((left, a_scale, i.index[:, None]), (right, b_scale, j.index[None, :])):
+        if scale is not None and bool(x.depth) == (k is not None):
+            place = line // x.lines if x.lines else 0, k.id // (x.depth // block) if x.depth else 0
+            found.append(cl.load(scale, _index(scale, at, *place)).float())
+    return found
 
 
 def _epilogue(
     value: Any, bias: Tensor | None, activation: str | None, residual: Tensor | None, at: Batch, i: Any, j: Any
 ) -> Any:
     if bias is not None:
-        value = value + _load(bias, at, i, j)
+        value = value + cl.load(bias, _index(bias, at, i, j)).float()
     value = ACTIVATIONS[activation](value)
-    return value if residual is None else value + _load(residual, at, i, j)
+    return value if residual is None else value + cl.load(residual, _index(residual, at, i, j)).float()
 
 
-def _load(values: Any, at: Batch, row: Any, column: Any) -> Any:
-    """FP32 values from a tensor that broadcasts: the axes that it lacks are the first ones."""
+def _index(x: Tensor, at: Batch, row: Any, column: Any) -> tuple[Any, ...]:
+    """As in broadcasting, the axes that `x` lacks are the first ones."""
     index = (*at, row, column)
-    return cl.load(values, index[len(index) - values.dim() :]).float()
+    return index[len(index) - x.dim() :]
 
 
 def _tiles(shape: Sequence[int]) -> Iterator[tuple[Batch, cl.Tile, cl.Tile]]:

@@ -89,13 +89,14 @@ def _check_layer(
     name: str, weight: Any, shape: tuple[int, ...], scale_name: str, scale: Any, x: torch.Tensor, options: Options
 ) -> None:
     """One weight, which multiplies an input of `shape` that may have a static `scale`."""
-    arguments.check_operand(name, weight, -1, options.fast_accum)
+    arguments.check_matrix(name, weight)
     arguments.check_device(name, weight, x.device)
     if len(weight.shape) != 2 or not shape or shape[-1] != weight.shape[1]:
         raise ValueError(
             f"the input has shape {shape} and {name} has shape {tuple(weight.shape)}, "
             "but they must be (..., K) and (N, K)"
         )
+    arguments.check_scaling_along_k(name, weight, -1, options.fast_accum)
     if isinstance(weight, ScaledTensor):
         if options.scaling is not None or options.grad_dtype is not None:
             raise ValueError(f"scaling and grad_dtype apply to a master weight, but {name} is already quantized")

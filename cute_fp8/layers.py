@@ -41,7 +41,10 @@ def linear(
     quantizes the output's gradient to `grad_dtype`.
     """
     autocast = _autocast_dtype(x) if _is_any_autocast_enabled() else None
-    options = activation, input_scaling, input_scale_dtype, weight_only, scaling, grad_dtype, fast_accum, batch_invariant, autocast  # fmt: skip
+    options = (
+        activation, input_scaling, input_scale_dtype, weight_only, scaling, grad_dtype, fast_accum, batch_invariant,
+        autocast,
+    )  # fmt: skip
     return (_traced_linear if is_compiling() else _linear)(x, weight, bias, residual, input_scale, options)
 
 
@@ -68,7 +71,10 @@ def gated_mlp(
     `hidden_scale` is to the input of `down` what `input_scale` is to `x`. The other options are those of `linear`.
     """
     autocast = _autocast_dtype(x) if _is_any_autocast_enabled() else None
-    options = activation, input_scaling, input_scale_dtype, weight_only, scaling, grad_dtype, fast_accum, batch_invariant, autocast  # fmt: skip
+    options = (
+        activation, input_scaling, input_scale_dtype, weight_only, scaling, grad_dtype, fast_accum, batch_invariant,
+        autocast,
+    )  # fmt: skip
     call = _traced_gated_mlp if is_compiling() else _gated_mlp
     return call(x, gate, up, down, residual, input_scale, hidden_scale, options)
 

@@ -73,7 +73,7 @@ def _plan(options: tuple[Any, ...], a: AnyTensor, b: AnyTensor, bias: Any, resid
         batch_invariant=batch_invariant,
         config=config,
     )
-    return plan if out is None else plans.writing_to_out(plan, 4, residual=None if residual is None else 3)
+    return plans.writing_to_out(plan, a, b, bias, residual, out)
 
 
 def _through_operator(
@@ -85,7 +85,8 @@ def _through_operator(
 
 def _fake(a: Tensor, _a_scale: Any, _a_block: Any, b: Tensor, *rest: Any) -> Tensor:
     *_, out_dtype, _fast_accum, _batch_invariant, _config = rest
-    return a.new_empty(arguments.product_shape(a.shape, b.shape), dtype=out_dtype)
+    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    return a.new_empty((*batch, a.size(-2), b.size(-1)), dtype=out_dtype)
 
 
 @ops.define("gemm", f"{ops.matrix('a')}, {ops.matrix('b')}, Tensor? bias, Tensor? residual, {ops.OPTIONS}", _fake)

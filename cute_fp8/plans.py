@@ -15,7 +15,7 @@ from cute_fp8.scaled_tensor import ScaledTensor
 Plan = Callable[..., Any]
 
 LIMIT = 8192  # past this many plans, the oldest is forgotten
-known: dict[Any, Plan] = {}
+known: dict[Any, Any] = {}
 _lock = threading.Lock()
 
 
@@ -29,14 +29,14 @@ def describe(x: Any) -> Any:
         return getattr(x, "signature", type(x))  # a subclass, or something that the checks will refuse
 
 
-def find(key: Any) -> Plan | None:
+def find(key: Any) -> Any:
     try:
         return known.get(key)
     except TypeError:  # an unhashable option, which the checks will name
         return None
 
 
-def remember(key: Any, plan: Plan) -> Plan:
+def remember(key: Any, plan: Any) -> Any:
     with _lock, contextlib.suppress(TypeError):
         known[key] = plan
         while len(known) > LIMIT:
@@ -83,14 +83,18 @@ def deferred(*binders: Callable[..., Plan]) -> list[Plan]:
     return steps
 
 
-def writing_to_out(plan: Plan, position: int, residual: int | None = None) -> Plan:
-    """`plan`, for calls that pass their own output. The positions are those of `out` and of the residual."""
+def writing_to_out(plan: Plan, *args: Any) -> Plan:
+    """`plan`, for calls like this one, whose last argument is the output or None."""
+    if args[-1] is None:
+        return plan
+    # The kernel refuses every other overlap, but would take the very same elements for an update in place.
+    twins = [at for at, x in enumerate(args[:-1]) if isinstance(x, torch.Tensor) and x.numel() == args[-1].numel()]
 
     def write(*args: Any) -> Any:
-        out = args[position]
-        # The kernel refuses every other overlap, but would take this one for an update in place.
-        if residual is not None and out.data_ptr() == args[residual].data_ptr() != 0:
-            raise ValueError("out overlaps residual; use a separate output")
+        out = args[-1]
+        for at in twins:
+            if args[at].data_ptr() == out.data_ptr() != 0:
+                raise ValueError("out overlaps an input; use a separate output")
         plan(*args)
         torch.autograd.graph.increment_version(out)  # so that autograd notices if it had saved the old values
         return out

@@ -1,10 +1,12 @@
 """`scaled_mm`: the arguments of `torch._scaled_mm`, on the kernel of `gemm`."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
+from torch._C._dynamo.guards import TensorGuards
 from torch.compiler import is_compiling
 
 from cute_fp8 import arguments, kernels, ops, plans
@@ -41,21 +43,49 @@ def scaled_mm(
 def _scaled_mm(
     out_dtype: Any, fast_accum: bool, a: Any, b: Any, scale_a: Any, scale_b: Any, bias: Any, result: Any, out: Any
 ) -> Tensor:
+    # Describing four plain tensors would cost more than the rest of the call. So the key has only two shapes, and
+    # finds the plan that was last used with them, along with a quick test of whether it fits.
     key = (
         "scaled_mm",
         out_dtype,
         fast_accum,
         is_grad_enabled(),
-        describe(a),
-        describe(b),
-        describe(scale_a),
-        describe(scale_b),
+        getattr(a, "shape", None),
+        getattr(b, "shape", None),
         bias is None or describe(bias),
         result is None or describe(result),
         out is None or describe(out),
     )
-    tensors = a, b, scale_a, scale_b, bias, result, out
-    return (find(key) or remember(key, _plan(out_dtype, fast_accum, *tensors)))(*tensors)
+    entry = find(key)
+    if entry is None or not entry[0](a, scale_a, b, scale_b):
+        exact = key, describe(a), describe(scale_a), describe(b), describe(scale_b)
+        if (entry := find(exact)) is None:
+            plan = _plan(out_dtype, fast_accum, a, b, scale_a, scale_b, bias, result, out)
+            entry = remember(exact, (_matcher(a, scale_a, b, scale_b), plan))
+        remember(key, entry)
+    return entry[1](a, b, scale_a, scale_b, bias, result, out)
+
+
+def _matcher(*tensors: Tensor) -> Callable[..., bool]:
+    """A test that passes only operands and scales with the same descriptions as these."""
+    if any(x.data_ptr() & 15 for x in tensors):
+        return lambda *_: False
+    # One guard for each side, because a guard refuses a tensor that it sees twice, and one scale often serves both.
+    left, right = (
+        TensorGuards(
+            *pair, dynamic_dims_sizes=[[*x.shape] for x in pair], dynamic_dims_strides=[[*x.stride()] for x in pair]
+        ).check
+        for pair in (tensors[:2], tensors[2:])
+    )
+
+    def matches(a: Tensor, scale_a: Tensor, b: Tensor, scale_b: Tensor) -> bool:
+        return (
+            left(a, scale_a)
+            and right(b, scale_b)
+            and not (a.data_ptr() | scale_a.data_ptr() | b.data_ptr() | scale_b.data_ptr()) & 15
+        )
+
+    return matches
 
 
 def _plan(out_dtype: Any, fast_accum: bool, *tensors: Any) -> plans.Plan:
@@ -88,8 +118,7 @@ def _plan(out_dtype: Any, fast_accum: bool, *tensors: Any) -> plans.Plan:
         operands = (a, scale_a, blocks[0]), (b, scale_b, blocks[1])
         return kernels.gemm(*operands, bias, None, out, scale_result, activation=None, out_dtype=dtype)
 
-    plan = plans.bind(gemm, *tensors, fast_accum=fast_accum)
-    return plan if out is None else plans.writing_to_out(plan, 6)
+    return plans.writing_to_out(plans.bind(gemm, *tensors, fast_accum=fast_accum), *tensors)
 
 
 def _scaled(name: str, data: Tensor, scale: Tensor, transpose: bool) -> ScaledTensor:

@@ -66,8 +66,8 @@ def real(x):
             return torch.exp2(x.view(torch.uint8).double() - 127)
         return x.detach().double()
     data, scale = real(x.data), real(x.scale)
-    if x.scaling == "tensor" and scale.numel() == 1:
-        return data * scale.reshape(())
+    if x.scaling == "tensor":
+        return data * scale.reshape(() if scale.numel() == 1 else (*data.shape[:-2], 1, 1))
     rows, columns = data.shape[-2:]
     if isinstance(x.scaling, str):
         return data * scale.reshape(scale_shape(data.shape, x.scaling))

@@ -21,7 +21,7 @@ def assert_grouped(out, a, b, offs, bias=None, activation=None):
     a, b = real(a), real(b)
     exact, size = (torch.zeros(len(a), b.shape[-1], dtype=torch.float64, device=a.device) for _ in range(2))
     for group, (start, end) in enumerate(itertools.pairwise([0, *offs.tolist()])):
-        shift = real(bias[group]) if bias is not None else torch.zeros_like(exact[0])
+        shift = real(bias[group]) if bias is not None else exact.new_zeros(())
         exact[start:end] = ACTIVATIONS[activation](a[start:end] @ b[group] + shift)
         size[start:end] = a[start:end].abs() @ b[group].abs() + shift.abs()
     assert_close(out, exact, size)

@@ -4,6 +4,8 @@ import itertools
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from reference import (
     E4M3,
     E5M2,
@@ -160,7 +162,7 @@ def test_fast_accum(device, scalings):
     check_gemm(*operands(256, 256, 512, scalings, device), fast_accum=True)
 
 
-def test_a_config_is_obeyed(device):
+def test_a_given_config(device):
     check_gemm(*operands(200, 256, 512, ROW, device), config=cf.Config(tile_m=128, tile_n=128, split_k=1))
 
 
@@ -217,3 +219,22 @@ def test_nan_stays_in_its_row(device):
     out = cf.gemm(a, b)
     assert out[0].isnan().all()
     assert_close(out[1:], exact[1:], size[1:])
+
+
+@settings(max_examples=80, deadline=None, derandomize=True, database=None)
+@given(st.data())
+def test_random_shapes_scalings_and_broadcasts(data):
+    def pick(*choices):
+        return data.draw(st.sampled_from(choices))
+
+    def broadcastable(shape):
+        return [pick(size, 1) for size in shape[data.draw(st.integers(0, len(shape))) :]]
+
+    batch, m, n, k = pick((), (1,), (3,), (2, 3)), pick(0, 1, 5, 130), pick(1, 7, 130), pick(0, 1, 40, 130)
+    a, w = (scaled((*broadcastable(batch), rows, k), pick(*EVERY_SCALING, (64, 256))) for rows in (m, n))
+    if getattr(a, "scaling", None) == "tensor":
+        a = with_parts(a, scale=torch.rand(a.shape[:-2]))  # one for each matrix
+    shape = product(a, w.mT)[0].shape
+    bias, residual = (torch.randn(broadcastable(shape)) if pick(True, False) else None for _ in range(2))
+    out = cf.gemm(a, w.mT, bias=bias, activation="silu", residual=residual, out_dtype=torch.float32)
+    assert_product(out, a, w.mT, bias, "silu", residual)

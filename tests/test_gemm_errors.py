@@ -62,6 +62,8 @@ def test_out_may_not_overlap_an_input_even_on_a_warm_call(device):
     with pytest.raises(ValueError, match="overlaps"):
         cf.gemm(a, b, residual=buffer[0], out=buffer.view(48, 16)[8:24])
     with pytest.raises(ValueError, match="overlaps"):
+        cf.gemm(a, b, residual=buffer[1], out=buffer[1])
+    with pytest.raises(ValueError, match="overlaps"):
         cf.gemm(buffer[1].view(E4M3), b, out=buffer[1])
     assert torch.equal(buffer, before)
 

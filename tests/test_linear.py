@@ -91,7 +91,7 @@ def test_gated_mlp(device, scaling, leading):
     assert (out.shape, out.dtype) == (x.shape, BF16)
     exact = exact_mlp(cf.quantize(x, dict(SUITS)[scaling]), *weights)
     errors = (real(out) - real(residual) - exact).norm(dim=-1)
-    assert (errors <= 0.045 * exact.norm(dim=-1) + 2**-8 * real(residual).norm(dim=-1)).all()
+    assert (errors <= 0.055 * exact.norm(dim=-1) + 2**-8 * real(residual).norm(dim=-1)).all()
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from reference import E4M3, assert_product, operands, scale_shape, scaled
 
 import cute_fp8 as cf
 from cute_fp8 import devices, plans
+from cute_fp8.decorator import Kernel
 
 BF16 = torch.bfloat16
 TENSOR, ROW, BLOCK = ("tensor", "tensor"), ("row", "row"), ((1, 128), (128, 128))
@@ -16,6 +17,17 @@ ROW_AND_BLOCK = pytest.mark.parametrize("scalings", [ROW, BLOCK], ids=str)
 
 def first_rows(a, m):
     return cf.ScaledTensor(a.data[:m], a.scale[:m], a.scaling)
+
+
+def empty(shape, scaling):
+    data = torch.empty(shape, dtype=E4M3, device="meta")
+    return cf.ScaledTensor(data, torch.empty(scale_shape(shape, scaling), device="meta"), scaling)
+
+
+def sources(function, *args, **options):
+    with devices.rehearsal(devices.named_target("sm_90a")) as found:
+        function(*args, **options)
+    return found
 
 
 def refill(x):
@@ -118,15 +130,44 @@ def test_no_device_memory_beyond_the_output(scalings, m, k):
 
 @pytest.mark.parametrize("scalings", [TENSOR, ROW, BLOCK], ids=str)
 def test_every_m_shares_a_handful_of_kernels(scalings):
-    def empty(shape, scaling):
-        data = torch.empty(shape, dtype=E4M3, device="meta")
-        return cf.ScaledTensor(data, torch.empty(scale_shape(shape, scaling), device="meta"), scaling)
-
     b = empty((4096, 4096), scalings[1]).T
-    with devices.rehearsal(devices.named_target("sm_90a")) as sources:
+    with devices.rehearsal(devices.named_target("sm_90a")) as found:
         for m in {round(2 ** (step / 10)) for step in range(141)}:
             cf.gemm(empty((m, 4096), scalings[0]), b)
-    assert 1 <= len(sources) <= 12
+    assert 1 <= len(found) <= 12
+
+
+@pytest.mark.parametrize("options", [{"fast_accum": True}, {"config": cf.Config(split_k=4)}], ids=str)
+def test_options_reach_the_kernel(options):
+    a, b = empty((4096, 4096), "row"), empty((4096, 4096), "row").T
+    assert sources(cf.gemm, a, b, **options) != sources(cf.gemm, a, b)
+
+
+def test_gemm_scaled_mm_and_linear_share_their_kernel():
+    x, weight = torch.empty(16, 1, 4096, dtype=BF16, device="meta"), empty((4096, 4096), (128, 128))
+    a, b = cf.quantize(x[:, 0], (1, 128)), weight.T
+    (source,) = sources(cf.gemm, a, b)
+    assert sources(cf.scaled_mm, a.data, b.data, a.scale, b.scale, out_dtype=BF16) == {source}
+    assert source in sources(cf.linear, x, weight)
+
+
+def test_a_block_scaled_mlp_is_three_kernels():
+    gate, down = empty((14336, 4096), (128, 128)), empty((4096, 14336), (128, 128))
+    assert len(sources(cf.gated_mlp, torch.empty(16, 4096, dtype=BF16, device="meta"), gate, gate, down)) == 3
+
+
+def test_weights_load_early_only_after_our_own_kernels(monkeypatch):
+    flags, bind = [], Kernel.bind
+    monkeypatch.setattr(
+        Kernel, "bind", lambda self, *args, early: flags.append(early) or bind(self, *args, early=early)
+    )
+    monkeypatch.setattr(plans, "known", {})
+    x, weight = torch.ones(4, 32, dtype=BF16), scaled((32, 32))
+    cf.gemm(x, weight.T)
+    for weight_only in (False, True):
+        cf.linear(x, weight, weight_only=weight_only)
+        cf.gated_mlp(x, weight, weight, weight, weight_only=weight_only)
+    assert flags == [0, 1, 1, 1, 0, 0, 1]
 
 
 def test_the_plans_are_bounded(monkeypatch):

@@ -76,3 +76,14 @@ def test_a_scale_of_no_known_shape_is_refused():
     a, b = operands(8, 256, 256, ROW)
     with pytest.raises(ValueError, match=r"scale_b.*\(256, 1\).*\(1, 256\)"):
         cf.scaled_mm(a.data, b.data, a.scale, b.scale.T, out_dtype=BF16)
+
+
+def test_calls_that_share_their_shapes_do_not_share_a_plan():
+    one = torch.ones(())
+    a, b = operands(8, 256, 256, TENSOR)
+    assert_product(cf.scaled_mm(a.data, b.data, one, one, out_dtype=BF16), a.data, b.data)
+    for scalings, dtype in [(TENSOR, E4M3), (ROW, E4M3), (ROW, E5M2), (LAYOUTS[2], E4M3)] * 2:
+        a, b = operands(8, 256, 256, scalings, dtypes=(dtype, E4M3))
+        assert_product(cf.scaled_mm(*spread(a, b), out_dtype=BF16), a, b)
+    with pytest.raises(TypeError, match=r"scale_a.*float"):
+        cf.scaled_mm(a.data, b.data, 1.0, b.scale, out_dtype=BF16)

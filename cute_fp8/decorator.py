@@ -5,7 +5,7 @@ import threading
 import uuid
 import weakref
 from collections.abc import Callable
-from typing import Any, overload
+from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
@@ -120,10 +120,6 @@ class Kernel:
         return list(winners.values())[-1]
 
 
-@overload
-def kernel(function: Callable[..., Any], /, **options: Any) -> Kernel: ...
-@overload
-def kernel(**options: Any) -> Callable[[Callable[..., Any]], Kernel]: ...
 def kernel(
     function: Callable[..., Any] | None = None,
     /,

@@ -29,15 +29,14 @@ from cute_fp8.language.values import (
 )
 from mma_support import DType
 
-_INFINITY = math.inf
-
 
 def _primitive(op: str) -> Callable[..., Value]:
-    return {
+    by_arity: dict[int, Callable[..., Value]] = {
         1: lambda x: apply(op, x),
         2: lambda x, other: apply(op, x, other),
         3: lambda condition, x, other: apply(op, condition, x, other),
-    }[OPERATIONS[op].arity]
+    }
+    return by_arity[OPERATIONS[op].arity]
 
 
 FUNCTIONS.update({op: _primitive(op) for op in OPERATIONS})
@@ -196,8 +195,8 @@ def _nan_to_num(x: Value, nan: Any = None, posinf: Any = None, neginf: Any = Non
         return x
     largest = torch.finfo(x.dtype).max
     result = apply("where", x != x, 0 if nan is None else nan, x)
-    result = apply("where", x == _INFINITY, constant(largest) if posinf is None else posinf, result)
-    return apply("where", x == -_INFINITY, constant(-largest) if neginf is None else neginf, result)
+    result = apply("where", x == math.inf, constant(largest) if posinf is None else posinf, result)
+    return apply("where", x == -math.inf, constant(-largest) if neginf is None else neginf, result)
 
 
 def _shift(op: str) -> Callable[[Value, int], Value]:
@@ -247,8 +246,8 @@ FUNCTIONS.update(
     square=lambda x: x * x,
     sign=lambda x: convert(x > 0, x.dtype) - convert(x < 0, x.dtype),
     isnan=lambda x: x != x,
-    isinf=lambda x: x.abs() == _INFINITY,
-    isfinite=lambda x: x.abs() < _INFINITY,
+    isinf=lambda x: x.abs() == math.inf,
+    isfinite=lambda x: x.abs() < math.inf,
     nan_to_num=_nan_to_num,
     logical_and=lambda x, other: _truth(x) & _truth(other),
     logical_or=lambda x, other: _truth(x) | _truth(other),

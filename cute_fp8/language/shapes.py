@@ -108,7 +108,7 @@ def _reshape(x: Value, *shape: Any) -> Value:
     if any(isinstance(size, torch.dtype) for size in sizes):
         raise unsupported("a tile's bits cannot be viewed as another type; view the tensor before it is indexed")
     named = [size.axis for size in sizes if isinstance(size, Tile)]
-    rest = next((Tile(axis) for axis in kept if axis not in named), 1)
+    rest = next((Tile(axis) for axis in kept if axis and axis not in named), 1)
     axes = axes_of([rest if isinstance(size, int) and size == -1 else size for size in sizes])
     if kept != [axis for axis in axes if not _single(axis)]:
         raise unsupported("a tile can be reshaped only by adding or removing dimensions of size 1")

@@ -66,11 +66,37 @@ def dispatch(name: str, *args: Any, **kwargs: Any) -> Any:
     return target
 
 
+def _operator(name: str) -> Callable[..., Any]:
+    return lambda *args: dispatch(name, *args)
+
+
+def _reflected(name: str) -> Callable[..., Any]:
+    return lambda self, other: dispatch(name, other, self)
+
+
 class Proxy:
     """Sends Python's operators and torch's methods to `FUNCTIONS`."""
 
     __slots__ = ()
     __array_ufunc__ = None  # a numpy scalar on the left defers to us
+    __hash__ = object.__hash__
+
+    __add__, __radd__ = _operator("add"), _reflected("add")
+    __sub__, __rsub__ = _operator("sub"), _reflected("sub")
+    __mul__, __rmul__ = _operator("mul"), _reflected("mul")
+    __truediv__, __rtruediv__ = _operator("truediv"), _reflected("truediv")
+    __floordiv__, __rfloordiv__ = _operator("floordiv"), _reflected("floordiv")
+    __mod__, __rmod__ = _operator("mod"), _reflected("mod")
+    __pow__, __rpow__ = _operator("pow"), _reflected("pow")
+    __matmul__, __rmatmul__ = _operator("matmul"), _reflected("matmul")
+    __and__, __rand__ = _operator("and"), _reflected("and")
+    __or__, __ror__ = _operator("or"), _reflected("or")
+    __xor__, __rxor__ = _operator("xor"), _reflected("xor")
+    __lshift__, __rshift__ = _operator("lshift"), _operator("rshift")
+    __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
+    __eq__, __ne__ = _operator("eq"), _operator("ne")
+    __neg__, __pos__, __abs__, __invert__ = _operator("neg"), _operator("pos"), _operator("abs"), _operator("invert")
+    __getitem__, __setitem__ = _operator("getitem"), _operator("setitem")
 
     @classmethod
     def __torch_function__(cls, *_: Any) -> Any:
@@ -89,33 +115,6 @@ class Proxy:
         )
 
     __int__ = __float__ = __iter__ = __bool__
-
-
-def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
-    if reflected:
-        return lambda self, other: dispatch(name, other, self)
-    return lambda *args: dispatch(name, *args)
-
-
-for _name in (
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "matmul",
-    "and",
-    "or",
-    "xor",
-    "lshift",
-    "rshift",
-):
-    setattr(Proxy, f"__{_name}__", _operator(_name))
-    setattr(Proxy, f"__r{_name}__", _operator(_name, reflected=True))
-for _name in ("lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "invert", "getitem", "setitem"):
-    setattr(Proxy, f"__{_name}__", _operator(_name))
 
 
 class Value(Proxy):

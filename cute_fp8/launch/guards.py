@@ -136,7 +136,7 @@ class Guards:
         """Checks types, devices, sizes and strides, and that the tensors are distinct, in one call into torch."""
         tensors = [tensor for _, tensor in self.tensors.values()]
         sizes, strides = [list(each.shape) for each in tensors], [list(each.stride()) for each in tensors]
-        check = TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+        check = TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check  # type: ignore[arg-type]
         return f"{self.constant(check)}({', '.join(self.paths)})"
 
     def _visit(self, path: str, value: Any, bare: bool = True) -> None:

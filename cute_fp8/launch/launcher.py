@@ -13,15 +13,17 @@ from codegen.config import Config
 from codegen.problem import Problem
 from cute_fp8 import devices
 from cute_fp8.casting import k_major_copy
+from cute_fp8.conversion import k_major
 from cute_fp8.language.aliasing import overlap, span
 from cute_fp8.language.checks import Hazard
 from cute_fp8.language.errors import invalid, unsupported
 from cute_fp8.language.floats import FloatArgument
-from cute_fp8.language.host import Allocate, Call, Root, View
+from cute_fp8.language.host import Allocate, Call, View
 from cute_fp8.language.interpreter import interpret
 from cute_fp8.language.lowering import Launch
 from cute_fp8.language.values import Proxy
 from cute_fp8.launch import layouts
+from cute_fp8.overlap import capturing, launch_in_graph
 from mma_support import BackendUnsupported
 
 if TYPE_CHECKING:
@@ -130,15 +132,8 @@ class Writer:
         if device.type not in ("cuda", "meta"):
             raise unsupported(f'kernels run on CUDA or the CPU; for {device}, pass backend="reference"', launch.line)
 
-        lines, addresses = [], []
         copied = layouts.copied_operands(launch, self.binding.misalignment)
-        for at, view in enumerate(launch.views):
-            if at in copied:
-                lines.append(f"copy{at} = {self.constant(k_major_copy)}({self._tensor(copied[at])})")
-                # With K = 0 the copy has no address of its own, but its storage has one.
-                addresses.append(f"copy{at}{'.untyped_storage()' * (0 in view.shape)}.data_ptr()")
-            else:
-                addresses.append(_address(view.root) + f" + {self.constant(view.offset)}" * bool(view.offset))
+        lines = [f"copy{at} = {self._copy(view)}" for at, view in copied.items()]
         if device.type == "meta":
             rehearsed = options.backend == "cute" and extents.b > 0
             problem = self.binding.problem(launch, devices.named_target("sm_90a"))
@@ -153,15 +148,45 @@ class Writer:
         # The caller's promise does not cover what this call's own earlier kernels write.
         alone = all(step is launch or isinstance(step, Allocate) for step in self.binding.host.steps)
         early = self.early if alone and not copied else 0
-        return [*lines, *self._gpu_call(entry, launchable.words, [*addresses, *numbers], early, device.index)]
+        addresses = [
+            f"copy{at}.data_ptr()" if at in copied else self._address(view) for at, view in enumerate(launch.views)
+        ]
+        tensors = [f"copy{at}" if at in copied else view.root.variable for at, view in enumerate(launch.views)]
+        written = [tensors[store.buffer] for store in program.stores]
+        weights = [tensors[node.attr[1]] for node in program.nodes if node.op == "dot"]
+        return [*lines, *self._gpu_call(entry, launchable.words, [*addresses, *numbers], early, written, weights)]
 
-    def _gpu_call(self, entry: Any, words: tuple[int, ...], arguments: list[str], early: int, index: int) -> list[str]:
-        """Every launch of a decorated kernel on a GPU is this line."""
+    def _copy(self, view: View) -> str:
+        if view.shape[-1]:
+            return f"{self.constant(k_major_copy)}({self._tensor(view)})"
+        # With K = 0 there is nothing to copy, but an empty tensor has no address, and the kernel needs one.
+        spare = k_major((*view.shape[:-1], 16 // view.dtype.itemsize), view.dtype)
+        return f"{self.constant(spare.empty)}({self.constant(view.root.device)})"
+
+    def _address(self, view: View) -> str:
+        start = f"p_{view.root.variable}" if view.root.given else f"{view.root.variable}.data_ptr()"
+        return f"{start} + {self.constant(view.offset)}" if view.offset else start
+
+    def _gpu_call(
+        self,
+        entry: Any,
+        words: tuple[int, ...],
+        arguments: list[str],
+        early: int,
+        written: list[str],
+        weights: list[str],
+    ) -> list[str]:
+        """Every launch of a decorated kernel on a GPU is one of these two lines."""
+        assert self.gpu is not None
         array = (ctypes.c_int64 * len(words))(*words)
         self.constant(array)  # keeps it alive
-        stream = f"{self.constant(devices.raw_stream)}({index})"
-        sizes = self.constant(ctypes.addressof(array))
-        return [f"{self.constant(entry)}({', '.join([sizes, *arguments, str(early), stream])})"]
+        kernel, stream = self.constant(entry), f"{self.constant(devices.raw_stream)}({self.gpu.index})"
+        values = ", ".join([self.constant(ctypes.addressof(array)), *arguments])
+        in_graph = f"{kernel}, [{values}], {stream}, [{', '.join(written)}], [{', '.join(weights)}]"
+        return [
+            f"if {self.constant(capturing)}(): {self.constant(launch_in_graph)}({in_graph})",
+            f"else: {kernel}({values}, {early}, {stream})",
+        ]
 
 
 def specialize(problem: Problem, config: Config, launch: Launch | None = None) -> backend.Launchable:
@@ -183,10 +208,6 @@ def _check_devices(launch: Launch) -> None:
                 "a kernel's tensors must be on one device",
                 launch.line,
             )
-
-
-def _address(root: Root) -> str:
-    return f"p_{root.variable}" if root.given else f"{root.variable}.data_ptr()"
 
 
 def _on_device(index: int, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,0 +1,201 @@
+"""`load_checkpoint`: checks a whole checkpoint against the model, and only then changes the model."""
+
+import copy
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+from tqdm.auto import tqdm
+
+from cute_fp8.checkpoint.files import Tensors
+from cute_fp8.checkpoint.schemes import Scheme, read_schemes
+from cute_fp8.layer_options import E4M3, E8M0
+from cute_fp8.nn import fusing
+from cute_fp8.nn.converting import Model
+from cute_fp8.nn.linear import check_layer, is_linear, is_sharded, make_quantized, matrix_of
+from cute_fp8.scaled_tensor import ScaledTensor
+from mma_support import BackendUnsupported
+
+Step = Callable[[], None]
+
+_CODES = {"F8_E4M3": E4M3, "I8": torch.int8}
+_WEIGHT_SCALES = ("weight_scale", "weight_scale_inv", "scale")  # all three multiply
+_INPUT_SCALES = ("input_scale", "activation_scale")
+_ZERO_POINTS = ("weight_zero_point", "input_zero_point")
+_UNUSED = ("q_scale", "k_scale", "v_scale", "kv_scale", "output_scale", "inv_freq")  # for FP8 attention, or recomputed
+
+
+def load_checkpoint(
+    model: Model,
+    folder: str | os.PathLike[str],
+    *,
+    device: torch.device | str | None = None,
+    strict: bool = True,
+    rename: Callable[[str], str] | None = None,
+    fuse: bool = True,
+    progress: bool = True,
+) -> Model:
+    """Loads an fp8, compressed-tensors or modelopt checkpoint into the model, one tensor at a time, and returns it.
+
+    Layers whose weights are FP8 in the files become `cute_fp8.nn.Linear`, with the same bytes and scales. Tensors go
+    to `device`, or else to where the model has them, and to the CPU from the meta device. `strict=False` passes over
+    modules that the model lacks. `rename` maps the files' names of tensors to the model's.
+    """
+    if not isinstance(model, Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    folder = Path(folder)
+    if not folder.is_dir():
+        raise FileNotFoundError(f"{folder} is not a folder; huggingface_hub.snapshot_download gives one for a model")
+    target = None if device is None else torch.empty(0, device=device).device
+    schemes = read_schemes(folder)
+    with Tensors(folder, rename or str) as tensors, torch.no_grad():
+        plan = _Plan(model, tensors, target)
+        try:
+            steps = plan.steps(schemes, strict)
+        except ValueError as error:
+            raise ValueError(f"{folder}: {error}") from None
+        for step in tqdm(steps, "loading", unit="tensor", leave=False, disable=not progress):
+            step()
+    if target is not None:
+        model.to(target)  # the buffers that no checkpoint holds
+    fusing.prepare(model, fuse)
+    return model
+
+
+class _Plan:
+    """Raises for all that is wrong with a checkpoint. Its steps hold no tensor of the model's, so each frees one."""
+
+    def __init__(self, model: Module, tensors: Tensors, device: torch.device | None) -> None:
+        self.model, self.tensors, self.device = model, tensors, device
+        self.unread = set(tensors.places)
+
+    def steps(self, schemes: Callable[[str], Scheme], strict: bool) -> list[Step]:
+        state = self.model.state_dict(keep_vars=True)
+        if sharded := [name for name, tensor in state.items() if is_sharded(tensor)]:
+            raise ValueError(f"{sharded[0]} is sharded; load the model first, then shard it")
+        steps, prefixes = [], set()
+        for name, module in self.model.named_modules(remove_duplicate=False):
+            prefix = f"{name}." if name else ""
+            if is_linear(module) and prefix + "weight" in self.tensors and self._is_codes(prefix + "weight"):
+                steps.append(self._layer(prefix, module, schemes(name)))
+                prefixes.add(prefix)
+                for part in ("weight", "weight_scale", "input_scale"):
+                    state.pop(prefix + part, None)
+        aliases: dict[int, list[str]] = {}
+        for name, tensor in state.items():
+            aliases.setdefault(id(tensor), []).append(name)
+        steps += [self._plain(names, state[names[0]]) for names in aliases.values()]
+        for name in sorted(self.unread):
+            part = name.rpartition(".")[2]
+            if part not in _UNUSED and (strict or name.removesuffix(part) in prefixes):
+                hint = "" if name.removesuffix(part) in prefixes else "; strict=False passes over whole modules"
+                raise ValueError(f"the model has no use for {name}{hint}")
+        computed = [name for name, buffer in self.model.named_buffers() if buffer.is_meta and name not in state]
+        return steps + [self._buffer(name) for name in computed if name.removesuffix(_last(name)) not in prefixes]
+
+    def _is_codes(self, name: str) -> bool:
+        return self.tensors.kind(name).startswith("F8") or self.tensors.kind(name) == "I8"
+
+    def _place(self, tensor: Any) -> torch.device:
+        return self.device or (torch.device("cpu") if tensor.is_meta else tensor.device)
+
+    def _layer(self, prefix: str, layer: Module, scheme: Scheme) -> Step:
+        name, tensors = prefix + "weight", self.tensors
+        if _CODES.get(tensors.kind(name)) != scheme.dtype:
+            raise ValueError(f"{name} is {tensors.kind(name)}, but the config's scheme has {scheme.dtype} weights")
+        self._check_shape(name, matrix_of(layer).shape)
+        scale = self._scale(prefix, _WEIGHT_SCALES)
+        if scale.dim() == 4 and scale.shape[1::2] == (1, 1):  # modelopt keeps the axes that it reduced
+            scale = scale[:, 0, :, 0]
+        input_scale = self._scale(prefix, _INPUT_SCALES) if scheme.static else None
+        for key in {prefix + part for part in _ZERO_POINTS} & self.unread:
+            if tensors.read(key).float().any():
+                raise ValueError(f"{key} is not zero, but only symmetric quantization is supported")
+            self.unread.remove(key)
+        self.unread.discard(name)
+        try:
+            codes = torch.empty(tensors.shape(name), dtype=scheme.dtype, device="meta")
+            weight = ScaledTensor(codes, scale.to("meta"), scheme.scaling)
+            check_layer(weight, scheme.options, None if input_scale is None else input_scale.to("meta"))
+        except (TypeError, ValueError, BackendUnsupported) as error:
+            raise ValueError(f"{name}: {error}") from None
+        device = self._place(layer.weight)
+
+        def load() -> None:
+            weight = ScaledTensor(tensors.read(name, device), scale.to(device), scheme.scaling)
+            make_quantized(layer, weight, scheme.options, None if input_scale is None else input_scale.to(device))
+
+        return load
+
+    def _scale(self, prefix: str, spellings: tuple[str, ...]) -> Tensor:
+        name = next((prefix + part for part in spellings if prefix + part in self.tensors), None)
+        if name is None:
+            raise ValueError(f"{prefix}weight is quantized, but there is no {prefix}{' or '.join(spellings)}")
+        self.unread.discard(name)
+        scale = self.tensors.read(name)
+        scale = scale.view(E8M0) if scale.dtype == torch.uint8 else scale
+        if not scale.float().isfinite().all():
+            raise ValueError(f"{name} holds a NaN or an infinity")
+        return scale
+
+    def _check_shape(self, name: str, shape: torch.Size) -> None:
+        if self.tensors.shape(name) != tuple(shape):
+            raise ValueError(f"{name} has shape {self.tensors.shape(name)}, but the model's has {tuple(shape)}")
+
+    def _plain(self, names: list[str], own: Tensor) -> Step:
+        """A tensor that is not quantized. Tied ones have several names, of which files hold one or more."""
+        found = [name for name in names if name in self.tensors]
+        if not found:
+            raise ValueError(f"{names[0]} is missing")
+        for name in found:
+            if own.is_floating_point() and self._is_codes(name):
+                raise ValueError(f"{name} is quantized, but the model does not hold it in a linear layer")
+            if getattr(_owner(self.model, name), "is_quantized", False) and _last(name) == "weight":
+                raise ValueError(f"{name} is quantized in the model but not in the files; load without converting")
+            self._check_shape(name, own.shape)
+            if name != found[0] and not torch.equal(self.tensors.read(name), self.tensors.read(found[0])):
+                raise ValueError(f"the model ties {name} to {found[0]}, but they differ in the files")
+        self.unread -= set(found)
+        return functools.partial(self._load_plain, found[0], names)
+
+    def _load_plain(self, source: str, names: list[str]) -> None:
+        own = getattr(_owner(self.model, source), _last(source))
+        value = self.tensors.read(source, self._place(own), own.dtype)
+        if own.device == value.device:
+            own.copy_(value)
+            return
+        value = Parameter(value, own.requires_grad) if isinstance(own, Parameter) else value
+        for name in names:
+            setattr(_owner(self.model, name), _last(name), value)
+
+    def _buffer(self, name: str) -> Step:
+        """A meta buffer that no checkpoint holds, such as a rotary table. A transformers model can compute it again."""
+        owner, part = _owner(self.model, name), _last(name)
+        ancestors = [self.model.get_submodule(".".join(name.split(".")[:n])) for n in range(name.count(".") + 1)]
+        initializers: Any = [module._init_weights for module in ancestors if hasattr(module, "_init_weights")]
+        values = []
+        for filler in (0, 1) if initializers else ():  # what the initializer does not write keeps the filler
+            twin = copy.deepcopy(owner)
+            for key, buffer in list(twin.named_buffers(recurse=False)):
+                setattr(twin, key, torch.full_like(buffer, filler, device="cpu"))
+            initializers[-1](twin)
+            values.append(getattr(twin, part))
+        if not values or not torch.equal(*values):
+            raise ValueError(
+                f"the buffer {name} is on the meta device and in no file; make the model under "
+                "accelerate.init_empty_weights(), which keeps buffers real"
+            )
+        return lambda: setattr(owner, part, values[0])
+
+
+def _owner(model: Module, name: str) -> Module:
+    return model.get_submodule(name.rpartition(".")[0])
+
+
+def _last(name: str) -> str:
+    return name.rpartition(".")[2]

@@ -1,0 +1,137 @@
+"""`convert`: chooses a model's linear layers and turns them into ours."""
+
+import collections
+import fnmatch
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch.nn import Module
+from tqdm.auto import tqdm
+
+from cute_fp8.arguments import REAL_DTYPES
+from cute_fp8.layer_options import E4M3
+from cute_fp8.nn import fusing
+from cute_fp8.nn.linear import check_layer, is_linear, is_sharded, make_quantized, make_trainable, matrix_of, quantized
+from cute_fp8.scaling import Scaling
+
+Model = TypeVar("Model", bound=Module)
+Skip = str | Iterable[str] | Callable[[str, Module], bool]
+
+_HEADS = ("lm_head", "embed_out", "output", "head", "classifier", "score", "qa_outputs")
+_ROUTERS = ("gate", "router")
+
+
+def convert(
+    model: Model,
+    scaling: Scaling = "row",
+    *,
+    skip: Skip = (),
+    head: bool = False,
+    training: bool = False,
+    dtype: torch.dtype = E4M3,
+    fuse: bool = True,
+    progress: bool = True,
+    **options: Any,
+) -> Model:
+    """Turns the model's linear layers into `cute_fp8.nn.Linear` in place, one at a time, and returns the model.
+
+    Weights are quantized to `dtype`, or kept as master weights with `training=True`. Tied weights, the routers of
+    experts and, unless `head` is true, the output head are left alone. So is what `skip` names: modules' names or
+    their endings, with `*` for any text, or a function of a layer's name and the layer. `options` are those of
+    `cute_fp8.linear`, such as `weight_only=True`.
+    """
+    if not isinstance(model, Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    if training and dtype != E4M3:
+        raise ValueError(f"training quantizes weights to float8_e4m3fn, not {dtype}; see grad_dtype for the gradients")
+    sample = torch.empty(128, 128, device="meta")
+    check_layer(
+        sample if training else quantized(sample, scaling, dtype), options, scaling=scaling if training else None
+    )
+    layers = _choose(model, skip, head)
+    for name, layer in layers.items():
+        _check_weight(name, layer, training)
+    for layer in tqdm(layers.values(), "converting", unit="layer", leave=False, disable=not progress):
+        if training:
+            make_trainable(layer, scaling, options)
+        else:
+            make_quantized(layer, quantized(matrix_of(layer), scaling, dtype), options)
+    fusing.prepare(model, fuse)
+    return model
+
+
+def _choose(model: Module, skip: Skip, head: bool) -> dict[str, Module]:
+    modules = dict(model.named_modules())
+    skipped, tied = _skipper(skip, modules), _tied(model)
+    spared = _sensitive(modules) + ([] if head else _heads(model))
+    left = {inner for module in spared for inner in module.modules()}
+    layers = {
+        name: module
+        for name, module in modules.items()
+        if is_linear(module)
+        and not getattr(module, "is_quantized", False)
+        and not (module in left or _place(module.weight) in tied or skipped(name, module))
+    }
+    if not layers:
+        raise ValueError(
+            "the model has no linear layer left to convert: each is skipped, tied, an output head or already quantized"
+        )
+    return layers
+
+
+def _skipper(skip: Skip, names: Iterable[str]) -> Callable[[str, Module], bool]:
+    if callable(skip):
+        return skip
+    patterns = [skip] if isinstance(skip, str) else list(skip)
+    for pattern in patterns:
+        if not isinstance(pattern, str) or not any(_matches(name, pattern) for name in names):
+            raise ValueError(f"skip has {pattern!r}, which matches no name in model.named_modules()")
+    return lambda name, _: any(_matches(name, pattern) for pattern in patterns)
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """Whether the pattern matches whole parts of the dotted name."""
+    return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
+def _heads(model: Module) -> list[Module]:
+    found = [child for name, child in model.named_children() if name in _HEADS]
+    found += [module.get_output_embeddings() for module in model.modules() if hasattr(module, "get_output_embeddings")]  # type: ignore[operator]
+    return [module for module in found if module is not None]
+
+
+def _sensitive(modules: dict[str, Module]) -> list[Module]:
+    """Routers, where a small error picks another expert, and what a transformers model wants kept in FP32."""
+    patterns = {
+        pattern
+        for module in modules.values()
+        for attribute in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
+        for pattern in getattr(module, attribute, None) or ()
+    }
+    found = [module for name, module in modules.items() if any(_matches(name, pattern) for pattern in patterns)]
+    mixtures = [module for module in modules.values() if "experts" in module._modules]
+    return found + [child for module in mixtures for name, child in module.named_children() if name in _ROUTERS]
+
+
+def _place(weight: Any) -> int:
+    return id(weight) if is_sharded(weight) or not weight.data_ptr() else weight.data_ptr()
+
+
+def _tied(model: Module) -> set[int]:
+    owners = collections.Counter(
+        _place(weight) for module in model.modules() for weight in module.parameters(recurse=False)
+    )
+    return {place for place, count in owners.items() if count > 1}
+
+
+def _check_weight(name: str, layer: Any, training: bool) -> None:
+    if layer.weight.dtype not in REAL_DTYPES:
+        raise TypeError(
+            f"{name}.weight is {layer.weight.dtype}, but must be bfloat16, float16 or float32; "
+            "for an FP8 checkpoint use load_checkpoint"
+        )
+    if not training and is_sharded(layer.weight):
+        raise ValueError(f"{name}.weight is sharded; convert the model first, then shard it")
+    if not training and layer.weight.is_meta and "_hf_hook" in vars(layer):
+        raise ValueError(f"{name}.weight is offloaded, so it cannot be quantized; load the model into memory")

@@ -114,7 +114,7 @@ def gated(
         if scale_dtype is not None:
             scale = dynamic_scale(values.abs().amax(-1), dtype, scale_dtype)
             scale = cl.cast(scale, scale_dtype, saturate=False)
-            out_scale[i, j.id] = scale
+            cl.store(out_scale, (i, j.id), scale)
             values = values * torch.reciprocal(scale.float())[:, None]
         out[i, j] = values
     return hidden if scale_dtype is None else (hidden, scales, HIDDEN_BLOCK)

@@ -71,12 +71,7 @@ def _matcher(*tensors: Tensor) -> Callable[..., bool]:
     if any(x.data_ptr() & 15 for x in tensors):
         return lambda *_: False
     # One guard for each side, because a guard refuses a tensor that it sees twice, and one scale often serves both.
-    left, right = (
-        TensorGuards(
-            *pair, dynamic_dims_sizes=[[*x.shape] for x in pair], dynamic_dims_strides=[[*x.stride()] for x in pair]
-        ).check
-        for pair in (tensors[:2], tensors[2:])
-    )
+    left, right = _guard(*tensors[:2]), _guard(*tensors[2:])
 
     def matches(a: Tensor, scale_a: Tensor, b: Tensor, scale_b: Tensor) -> bool:
         return (
@@ -86,6 +81,12 @@ def _matcher(*tensors: Tensor) -> Callable[..., bool]:
         )
 
     return matches
+
+
+def _guard(*tensors: Tensor) -> Callable[..., bool]:
+    sizes: Any = [list(x.shape) for x in tensors]
+    strides: Any = [list(x.stride()) for x in tensors]
+    return TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 def _plan(out_dtype: Any, fast_accum: bool, *tensors: Any) -> plans.Plan:

@@ -63,17 +63,22 @@ def test_layers_with_dynamic_m(device, scaling):
             assert all(map(torch.equal, fast(x), function(x)))
 
 
-@pytest.mark.parametrize("frozen", [False, True])
-def test_training(frozen):
-    x, weight = (torch.randn(shape, requires_grad=True) for shape in [(2, 20, 100), (48, 100)])
-    trained, weight = ([x], cf.quantize(weight.detach())) if frozen else ([x, weight], weight)
+@pytest.mark.parametrize(("frozen", "scaling"), [(False, "row"), (False, (128, 128)), (True, (128, 128))], ids=str)
+def test_training_with_dynamic_m(frozen, scaling):
+    master, bias = torch.randn(144, 200, requires_grad=True), torch.randn(144, requires_grad=True)
+    weight, options = (cf.quantize(master, scaling), {}) if frozen else (master, {"scaling": scaling})
 
     def loss(x):
         with torch.autocast("cpu", dtype=BF16):
-            return cf.linear(x, weight).float().square().sum()
+            return cf.linear(x, weight, bias, **options).float().square().sum()
 
-    eager, fast = (torch.autograd.grad(function(x), trained) for function in (loss, compiled(loss, dynamic=True)))
-    assert all(map(torch.equal, eager, fast))
+    fast = compiled(loss, dynamic=True)
+    for step, m in enumerate((70, 75)):
+        x = torch.randn(2, m, 200, requires_grad=True)
+        trained = [x, bias] if frozen else [x, bias, master]
+        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+            gradients = torch.autograd.grad(fast(x), trained)
+        assert all(map(torch.equal, gradients, torch.autograd.grad(loss(x), trained)))
 
 
 def test_a_missing_gradient_raises_only_when_it_is_asked_for():

@@ -87,6 +87,21 @@ def increments(program: Program, carry: Carry) -> list[int] | None:
     return None if _used(program, "carry", terms) else terms
 
 
+def split_powers(program: Program, term: int) -> tuple[int, int | None]:
+    """A BF16 dot times E8M0 scales of its 8-bit right operand, as the dot and the scales' buffer.
+
+    Such scales are applied exactly as that operand is widened. Any other term is returned whole, with None.
+    """
+    op, _, args, _ = program.nodes[term]
+    for dot, factor in (args, args[::-1]) if op == "mul" else ():
+        if program.nodes[dot].op == "dot" and program.nodes[factor].op == "load":
+            left, right = (program.buffers[buffer].dtype for buffer in program.nodes[dot].attr)
+            scales = program.buffers[program.nodes[factor].attr]
+            if left is DType.BF16 and right.bits < 16 and scales.dtype is DType.E8M0 and not scales.divisor("m"):
+                return dot, program.nodes[factor].attr
+    return term, None
+
+
 def _loop_facts(program: Program, loop: Loop, target: Target, later: list[int]) -> LoopFacts:
     updates = [carry.update for carry in loop.carries]
     dots = {}
@@ -101,10 +116,11 @@ def _loop_facts(program: Program, loop: Loop, target: Target, later: list[int]) 
     linear = all(terms is not None and linear_nodes.issuperset(terms) for terms in added)
     # Only WGMMA's FP8 accumulator is narrower than FP32.
     exact = {node for node, dot in dots.items() if loop.fast_accum or dot.atom.a.bits == 16}
+    folds = all(dot.atom.family == "hopper" for dot in dots.values())
     in_place = {
         carry.node
         for carry, terms in zip(loop.carries, added, strict=True)
-        if additive and terms and exact.issuperset(terms)
+        if additive and terms and exact.issuperset(split_powers(program, term)[0] if folds else term for term in terms)
     }
     scratch = [len(_used(program, "dot", [carry.update])) for carry in loop.carries if carry.node not in in_place]
 

@@ -6,7 +6,7 @@ Loading, synchronization and staging are in the kernel family's library, behind 
 import collections
 from collections.abc import Iterator
 
-from codegen.analysis import Facts, LoopFacts, increments
+from codegen.analysis import Facts, LoopFacts, increments, split_powers
 from codegen.ir import Cast, Loop, Node, Program, Store
 from codegen.plan import Plan
 from mma_support import DType
@@ -156,12 +156,10 @@ def _loop(program: Program, plan: Plan, position: int, facts: LoopFacts) -> Iter
     promoted = [carry for carry in loop.carries if carry.node not in facts.in_place]
     body = _Region(program, plan, [carry.update for carry in promoted], loop)
     updates = [f"{names[carry]}[part] = {body.value(carry.update)}" for carry in promoted]
-    updates += [
-        f"part.accumulate({name}, {body.operands(program.nodes[dot])})"
-        for carry, name in names.items()
-        if carry not in promoted
-        for dot in increments(program, carry) or ()
-    ]
+    for carry in (carry for carry in loop.carries if carry not in promoted):
+        for dot, powers in (split_powers(program, term) for term in increments(program, carry) or ()):
+            option = "" if powers is None else f', powers="{program.buffers[powers].name}"'
+            updates.append(f"part.accumulate({names[carry]}, {body.operands(program.nodes[dot])}{option})")
     parts = _indented("for part in block.parts():", body.lines + updates)
     yield from _indented(f"for block in tile.blocks({position}):", parts)
 

@@ -22,7 +22,6 @@ SWIZZLE_BYTES = 1024  # the period of the widest swizzle, and so the alignment o
 BARRIER_BYTES = 512
 MAX_STAGES = 16
 GATHERING_WARPS = 3
-_GATHERED_BYTES = 3200  # a gathering warp fetches about this much at a time
 SEPARATE_EXCHANGE_BYTES = 16384  # larger split-K partial sums reuse the stages, after one more barrier
 
 
@@ -182,10 +181,9 @@ class Plan(NamedTuple):
         tiling = self.tiling
         need = tiling.accumulator_registers + np.minimum(tiling.cols, 32)
         for loop in self.loops:
-            operands = self.block(loop) // 4 * self.upcasts(loop)
-            per_column = sum(
-                8 * ((axis == tiling.col_axis) & (run == 1)) for axis, run, _ in map(self.vector_shape, loop.vectors)
-            )
+            operands = np.where(loop.in_place, self.step(loop), self.block(loop)) // 4 * tiling.row_passes * self.upcasts(loop)
+            shapes = map(self.vector_shape, loop.vectors)
+            per_column = sum(tiling.mma_cols // 8 * ((axis == tiling.col_axis) & (run == 1)) for axis, run, _ in shapes)
             live = loop.held * tiling.accumulator_registers + loop.scratch * tiling.mma_cols // 2
             need = np.maximum(need, live + operands + per_column)
         return need + 24
@@ -196,7 +194,6 @@ class SharedMemory(NamedTuple):
 
     stage_bytes: Number
     step_vector_bytes: Number
-    batch: Number  # the steps whose vectors are gathered together
     staging: Number
     exchange: Number  # 0 if the partial sums of split-K reuse the stages
     loop_vectors: Number
@@ -233,14 +230,12 @@ def shared_memory(plan: Plan) -> SharedMemory:
     staging = tiling.stages * stage
     exchange = staging + tiling.warps * tiling.staging
     loop_vectors = exchange + exchange_bytes * separate
-    batch = np.clip(_GATHERED_BYTES // np.maximum(step_vectors, 1), 1, 4)
-    tile_vectors = loop_vectors + GATHERING_WARPS * batch * step_vectors
+    tile_vectors = loop_vectors + GATHERING_WARPS * tiling.stages * step_vectors
     reduction = tile_vectors + tiling.teams * sum(plan.vector_bytes(plan.vectors).values())
     barriers = reduction + across_warps * tiling.warps * tiling.cols * 4
     return SharedMemory(
         stage_bytes=stage,
         step_vector_bytes=step_vectors,
-        batch=batch,
         staging=staging,
         exchange=exchange * separate,
         loop_vectors=loop_vectors,

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from codegen.config import Config
-from codegen.plan import MAX_STAGES, WARP_ROWS, WARPGROUP_ROWS, Number, Plan, Tiling, shared_memory
+from codegen.plan import GATHERING_WARPS, MAX_STAGES, WARP_ROWS, WARPGROUP_ROWS, Number, Plan, Tiling, shared_memory
 from mma_support.architectures import architecture
 
 _SHAPES = ((64, 1), (128, 2), (192, 3), (256, 2))  # rows, and the warpgroups that share them
@@ -14,7 +14,7 @@ _COLS = (8, *range(16, 257, 16))
 _CLUSTERS = ((1, 1), (2, 1), (1, 2))
 _SPLITS = (1, 2, 3, 4, 6, 8)
 _HALF_SM_BYTES = 111 * 1024  # leaves room for a small kernel between two GEMMs
-_LEAST_STAGING, _MOST_STAGING = 2048, 4096
+_LEAST_STAGING, _MOST_STAGING = 2048, 8192
 
 
 def _either(given: int | None, usual: tuple[int, ...]) -> list[tuple[int]]:
@@ -48,7 +48,7 @@ def _with_buffers(plan: Plan, config: Config) -> Tiling:
     capacity = architecture(plan.arch).shared_memory
     capacity = np.where(tiling.blocks_per_sm == 1, capacity, min(capacity // 2, _HALF_SM_BYTES))
     empty = shared_memory(plan._replace(tiling=tiling))
-    stage = np.maximum(empty.stage_bytes, 1)
+    stage = np.maximum(empty.stage_bytes + GATHERING_WARPS * empty.step_vector_bytes, 1)
     stages = np.minimum((capacity - empty.total) // stage, MAX_STAGES)
     if config.stages:
         stages = np.where(stages >= config.stages, config.stages, 0)
@@ -58,7 +58,7 @@ def _with_buffers(plan: Plan, config: Config) -> Tiling:
 
 def _suits_teams(plan: Plan) -> bool:
     across_warps = any(axis == plan.tiling.row_axis for axis, _ in plan.reductions)
-    return bool(plan.loops) and all(loop.in_place for loop in plan.loops) and not across_warps
+    return bool(plan.loops) and all(loop.in_place and not loop.vectors for loop in plan.loops) and not across_warps
 
 
 def _rules(plan: Plan, upcast_axis: str | None, can_split: bool) -> Iterator[tuple[Number, str]]:

@@ -10,7 +10,7 @@ import torch
 from codegen import cache
 from codegen.formats.passes import Passes, Result, Shape, Source, View, dense_strides, swapped
 from codegen.formats.tiling import kernel_source
-from cute_fp8 import devices
+from cute_fp8 import devices, overlap
 from cute_fp8.rounding import format_of
 
 Facts = tuple[Shape, Shape, torch.dtype, torch.device, bool]
@@ -84,7 +84,7 @@ class Conversion:
                 for tiling, slots, numbers in self._launches
             ]
 
-    def __call__(self, *inputs: torch.Tensor, early: int = 0) -> list[torch.Tensor]:
+    def __call__(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
         index = self._index
         if index is None:
             for launch in self._launches:
@@ -92,12 +92,15 @@ class Conversion:
             return [allocation.empty(self._device) for allocation in self._allocations[: self._outputs]]
         if index != devices.current_device():
             with torch.cuda.device(index):
-                return self(*inputs, early=early)
+                return self(*inputs)
         made = [allocate() for allocate in self._allocators]
         addresses = [tensor.data_ptr() for tensor in (*inputs, *made)]
         stream = devices.raw_stream(index)
         for kernel, pick, numbers in self._calls:
-            kernel(*pick(addresses), *numbers, early, stream)
+            if stream and overlap.capturing():
+                overlap.launch_in_graph(kernel, (*pick(addresses), *numbers), stream, made)
+            else:
+                kernel(*pick(addresses), *numbers, 0, stream)
         return made[: self._outputs]
 
 

@@ -94,22 +94,21 @@ def bind_quantize(
     scale: torch.Tensor | None = None,
     scale_dtype: torch.dtype = torch.float32,
 ) -> Callable[..., ScaledTensor]:
-    """`quantize` with its checks and planning done once: call the result as `(x, scale=None, early=0)`.
+    """`quantize` with its checks and planning done once: call the result as `(x, scale=None)`.
 
     The caller vouches that later tensors have these ones' shapes, strides, dtypes, device and 16-byte alignment.
-    `early=1` lets the next kernel start before the previous one has ended.
     """
     scaling = _check(x, scaling, dtype, scale_dtype, "nearest", dynamic=scale is None)
     if x.is_cpu or x.numel() == 0:
-        return lambda x, scale=None, early=0: quantize(x, scaling, dtype=dtype, scale=scale, scale_dtype=scale_dtype)
+        return lambda x, scale=None: quantize(x, scaling, dtype=dtype, scale=scale, scale_dtype=scale_dtype)
     requests, wrap = _flat([_request(scaling)]), ScaledTensor._unchecked
     if scale is None:
         plan = _plan(facts(x), requests, dtype, None, scale_dtype, "nearest")
         data, scales = _allocations(x.shape, _requests(requests)[0], dtype, scale_dtype)
         signature = signature_of((*data, x.device, True), (*scales, x.device, True), scaling)
 
-        def dynamic(x: torch.Tensor, scale: None = None, early: int = 0) -> ScaledTensor:
-            data, scales = plan(x, early=early)
+        def dynamic(x: torch.Tensor, scale: None = None) -> ScaledTensor:
+            data, scales = plan(x)
             return wrap(data, scales, scaling, signature)
 
         return dynamic
@@ -117,8 +116,8 @@ def bind_quantize(
     plan = _plan(facts(x), requests, dtype, shaped.stride(), shaped.dtype, "nearest")
     layout = None if shaped.shape == scale.shape else (shaped.shape, shaped.stride())
 
-    def static(x: torch.Tensor, scale: torch.Tensor, early: int = 0) -> ScaledTensor:
-        return wrap(plan(x, scale, early=early)[0], scale.as_strided(*layout) if layout else scale, scaling)
+    def static(x: torch.Tensor, scale: torch.Tensor) -> ScaledTensor:
+        return wrap(plan(x, scale)[0], scale.as_strided(*layout) if layout else scale, scaling)
 
     return static
 

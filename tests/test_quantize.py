@@ -240,7 +240,7 @@ def test_empty(device, scaling, shape):
 
 def test_bound_quantizer(device):
     x, later = varied(16, 400, device=device), varied(16, 400, device=device)
-    q = bind_quantize(x, (1, 128))(later, early=1)
+    q = bind_quantize(x, (1, 128))(later)
     check(q, later, (1, 128))
     assert q.signature is cf.quantize(later, (1, 128)).signature
     scale = torch.tensor([0.03], device=device)

@@ -49,11 +49,13 @@ def write_bits(address: Value, words: Sequence[Value], size: int) -> None:
     write(address, words if size >= 4 else [UNSIGNED[size](words[0])])
 
 
-def copy_word_async(source: Value, target: Value, size: int) -> None:
-    """Starts to copy to shared memory the aligned word that holds `size` bytes. Nothing after those is read."""
-    before = cutlass.Int32(source) & 3 if size < 4 else cutlass.Int32(0)
-    length = ", $2" if size < 4 else ""
-    ptx(f"cp.async.ca.shared.global [$0], [$1], 4{length};", target, source - before, before + size)
+def copy_async(source: Value, target: Value, size: int, valid: Value | None = None) -> None:
+    """Starts to copy 4 or 16 bytes to shared memory. With `valid`, only that many are read, and the rest are zeros."""
+    instruction = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0], [$1], {size}"
+    if valid is None:
+        ptx(f"{instruction};", target, source)
+    else:
+        ptx(f"{instruction}, $2;", target, source, valid)
 
 
 def load_matrices(address: Value) -> list[Value]:

@@ -12,7 +12,7 @@ from cutlass import Float32, Int32, cute
 
 from codegen.device import memory, pointwise
 from codegen.device.context import Context, divide
-from codegen.device.control import Value, select, when
+from codegen.device.control import Value, ptx, select, when
 from codegen.device.fragment import Fragment, element, elementwise
 from codegen.device.schedule import Work
 from codegen.device.vectors import Vectors
@@ -27,8 +27,7 @@ class Part:
         self.context, self.tiling, self.work = context, context.tiling, work
         self.row_pass, self.cols, self.lane = row_pass, cols, lane  # `cols` steps by 8
         warpgroup, warp = divide(context.team_warp, 4)
-        self.row_group = warpgroup * self.tiling.row_passes + row_pass
-        self.first_row = self.row_group * WARPGROUP_ROWS + warp * WARP_ROWS
+        self.first_row = (warpgroup * self.tiling.row_passes + row_pass) * WARPGROUP_ROWS + warp * WARP_ROWS
         self.row, self.pair = self.first_row + (lane >> 2), (lane & 3) * 2
         self.fixed = {"b": work.origin["b"]}  # positions that the whole part shares
         self.vectors: Vectors | None = None
@@ -134,6 +133,8 @@ class Accumulator:
         for row, line in enumerate(self._cells(part)):
             for col, (tensor, position) in enumerate(line):
                 tensor[position] = element(values, row, col)
+        # Pins the arithmetic here. Moved past the next dot, it would need that dot's registers twice.
+        ptx("", *(value for line in values for value in line))
 
     def start(self, part: Part, values: Fragment) -> None:
         """With K split, only the first thread block of a cluster counts the initial value."""

@@ -76,7 +76,7 @@ def cast(rule: Cast, software: bool, values: Fragment, *seed_and_position: Fragm
 
 
 add = _rounded(cute.math.add, operator.add)
-sub = _rounded(cute.math.sub, operator.sub)
+sub = _rounded(lambda x, y, rounding: cute.math.add(x, -y, rounding=rounding), operator.sub)
 mul = _rounded(cute.math.mul, operator.mul)
 fma = elementwise(cute.math.fma)
 div = elementwise(functools.partial(cute.math.div, full=True))

@@ -1,12 +1,13 @@
 """Rings of shared-memory slots between the warps that fill them and the warps that read them."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from cutlass import Int32, Int64, cute
 
 from codegen.device import memory
 from codegen.device.context import Context, divide
-from codegen.device.control import Value, Variable, select, when
+from codegen.device.control import Value, Variable, loop, select, when
 from codegen.plan import GATHERING_WARPS, MAX_STAGES
 
 _RING_BARRIERS = 2 * (MAX_STAGES + GATHERING_WARPS + 2)
@@ -19,6 +20,14 @@ def _barrier(context: Context, number: Value) -> Any:
 def spare_barrier(context: Context, number: Value) -> Any:
     """A barrier that no ring uses."""
     return _barrier(context, _RING_BARRIERS + number)
+
+
+class Lap(NamedTuple):
+    """One round of a ring. Code that is unrolled over it knows each slot's addresses when it is compiled."""
+
+    start: Value  # the step that goes with slot 0
+    low: Value  # the first slot in use
+    high: Value  # the one after the last
 
 
 class Ring:
@@ -51,12 +60,17 @@ class Ring:
     def wait_until_empty(self) -> None:
         cute.arch.mbarrier_wait(self._empty(self.slot), self._phase.get() ^ 1)
 
-    def wait_until_full(self) -> None:
-        cute.arch.mbarrier_wait(self.full(self.slot), self._phase.get())
+    def wait_until_full(self, slot: Value | None = None) -> None:
+        cute.arch.mbarrier_wait(self.full(self.slot if slot is None else slot), self._phase.get())
 
-    def next_is_full(self) -> Value:
-        slot, phase = self._next()
-        return cute.arch.mbarrier_test_wait(self.full(slot), phase)
+    def laps(self, first: Value, last: Value) -> Iterator[Lap]:
+        """Moves on by one slot for each of these steps, a lap at a time. The first and last laps may be partial."""
+        slot, count = self.slot, last - first
+        for start in loop(-slot, count, self.slots):
+            low, high = cute.math.max(-start, Int32(0)), cute.math.min(count - start, Int32(self.slots))
+            yield Lap(first + start, low, high)
+            self._phase.set(self._phase.get() ^ Int32(high == self.slots))
+        self._slot.set(divide(slot + count, self.slots)[1])
 
     def release(self, slot: Value, condition: Value = True) -> None:
         context = self.context
@@ -65,14 +79,10 @@ class Ring:
         with when((context.lane < self.sharers) & condition):
             cute.arch.mbarrier_arrive(self._empty(slot), sharer)
 
-    def _next(self) -> tuple[Value, Value]:
-        wraps, phase = self.slot == self.slots - 1, self._phase.get()
-        return select(wraps, Int32(0), self.slot + 1), select(wraps, phase ^ 1, phase)
-
     def advance(self) -> None:
-        slot, phase = self._next()
-        self._slot.set(slot)
-        self._phase.set(phase)
+        wraps = self.slot == self.slots - 1
+        self._phase.set(self._phase.get() ^ Int32(wraps))
+        self._slot.set(select(wraps, Int32(0), self.slot + 1))
 
     def skip(self, count: Value) -> None:
         laps, slot = divide(self.slot + count, self.slots)

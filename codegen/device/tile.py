@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from cutlass import Boolean, Int32, cute
+from cutlass import Int32, cute
 
 from codegen.device import control
 from codegen.device.context import Context, quotient
@@ -17,7 +17,7 @@ from codegen.device.fragment import Fragment
 from codegen.device.part import Accumulator, Part, new_sums
 from codegen.device.ring import Ring, Rings
 from codegen.device.schedule import Work
-from codegen.device.vectors import Vectors, batches
+from codegen.device.vectors import Vectors
 
 
 class Multiplier(abc.ABC):
@@ -50,15 +50,18 @@ class Product:
 
 class BlockPart(Part):
     block: "Block"
+    powers: Fragment | None = None
 
     def dot(self, left: str, right: str) -> Product:
-        oldest = self.block.products.popleft()
+        self.powers, oldest = None, self.block.products.popleft()
         oldest.result()
         oldest.multiplier.start(oldest.sums, False, self, left, right)
         self.block.products.append(Product(oldest.multiplier, oldest.sums))
         return self.block.products[-1]
 
-    def accumulate(self, accumulator: Accumulator, left: str, right: str) -> None:
+    def accumulate(self, accumulator: Accumulator, left: str, right: str, powers: str | None = None) -> None:
+        """Adds the dot in the tensor cores. `powers` of two scale the rows' operand as it is widened."""
+        self.powers = self.load(powers) if powers else None
         self.block.multiplier.start(accumulator.tensor(self, self.cols.start), True, self, left, right)
 
 
@@ -66,7 +69,7 @@ class Block:
     """One block of K, which is the `number`th of its step."""
 
     def __init__(self, step: "Step", number: int) -> None:
-        self.step, self.number, self.slot, self.multiplier = step, number, step.slot, step.multiplier
+        self.step, self.number, self.multiplier = step, number, step.multiplier
         self.k = step.k + number * step.block
         self.products = collections.deque(Product(self.multiplier, sums, []) for sums in step.scratch)
         self.fragments: dict[Any, Any] = {}  # operands that the multiplier has loaded into registers
@@ -77,12 +80,10 @@ class Block:
 
     def parts(self) -> Iterator[BlockPart]:
         step, context = self.step, self.step.tile.context
-        passes = list(_passes(context))
-        for row_pass, cols in passes:
-            if (row_pass, cols) == passes[-1] and self.number == step.blocks - 1:
-                step.before_last_part()
+        for row_pass, cols in _passes(context):
             part = BlockPart(context, step.tile.work, row_pass, cols, context.lane)
-            part.block, part.vectors, part.vector_block = self, step.vectors, self.number
+            part.block, part.vectors = self, step.vectors
+            part.vector_block = step.slot * step.blocks + self.number
             part.fixed["k"] = cute.math.min(self.k, context.sizes.k[step.position] - 1)
             yield part
 
@@ -92,7 +93,8 @@ class Step:
 
     slot: Value
     k: Value
-    vectors: Vectors
+    zero: Value = 0  # unknown to the compiler, which would otherwise keep every stage's addresses in registers
+    vectors: Vectors | None = None
 
     def __init__(self, tile: "Tile", position: int) -> None:
         plan = tile.context.plan
@@ -102,34 +104,39 @@ class Step:
         self.blocks = int(plan.step(self.loop)) // self.block
         # Given fresh registers for each dot, the assembler overlaps the dots and spills.
         self.scratch = [new_sums(plan.tiling.mma_cols) for _ in range(self.loop.scratch)]
-        self.known_full, self.unreleased = control.Variable(Boolean(False)), control.Variable(Int32(-1))
 
-    def before_last_part(self) -> None:
-        """Looking at the next stage now takes the barrier's latency out of the gap between two dots."""
-        if not self.multiplier.overlaps:
-            self.known_full.set(self.ring.next_is_full())
-
-    def run(self, step: Value, vectors: Vectors) -> Iterator[Block]:
-        with control.when(self.known_full.get() ^ Boolean(True)):
-            self.ring.wait_until_full()
-        self.slot, self.k, self.vectors = self.ring.slot, step * (self.blocks * self.block), vectors
+    def _blocks(self, step: Value, slot: Value) -> Iterator[Block]:
+        self.ring.wait_until_full(slot)
+        self.slot, self.k = slot, step * (self.blocks * self.block)
         for number in range(self.blocks):
             yield Block(self, number)
         self.multiplier.finish(keep_running=self.multiplier.overlaps)
-        if self.multiplier.overlaps:
-            self._release_previous()
-            self.unreleased.set(self.slot)
-        else:
-            self.ring.release(self.slot)
-        self.ring.advance()
 
-    def finish(self) -> None:
-        if self.multiplier.overlaps:
-            self.multiplier.finish()
-            self._release_previous()
+    def overlapped(self, first: Value, last: Value) -> Iterator[Block]:
+        """Each stage is released once the next one's products have started."""
+        ring, previous = self.ring, control.Variable(Int32(0))
+        for step in control.loop(first, last):
+            yield from self._blocks(step, ring.slot)
+            ring.release(previous.get(), step > first)
+            previous.set(ring.slot)
+            ring.advance()
+        self.tile.multiplied(self.position)
+        self.multiplier.finish()
+        ring.release(previous.get(), last > first)
 
-    def _release_previous(self) -> None:
-        self.ring.release(self.unreleased.get(), self.unreleased.get() >= 0)
+    def in_laps(self, first: Value, last: Value) -> Iterator[Block]:
+        """Whole laps are unrolled: beside busy tensor cores, each instruction of bookkeeping costs about 3 cycles."""
+        ring, vector_ring = self.ring, self.tile.rings.loop_vectors
+        for lap in ring.laps(first, last):
+            with _holding(vector_ring, self.loop.vectors):
+                self.zero, self.vectors = Int32(lap.start < -ring.slots), Vectors(self.tile.context, vector_ring.slot, self.loop)
+                whole, partial = control.either(lap.high - lap.low == ring.slots)
+                for branch, slots in ((whole, range(ring.slots)), (partial, control.loop(lap.low, lap.high))):
+                    with branch:
+                        for slot in slots:
+                            yield from self._blocks(lap.start + slot, slot)
+                            ring.release(slot)
+        self.tile.multiplied(self.position)
 
 
 def _passes(context: Context) -> Iterator[tuple[int, range]]:
@@ -166,17 +173,11 @@ class Tile:
             yield Part(self.context, self.work, row_pass, cols, self.context.lane)
 
     def blocks(self, position: int) -> Iterator[Block]:
-        context, step, ring = self.context, Step(self, position), self.rings.loop_vectors
-        for first, last in batches(context, self.work, position):
-            with _holding(ring, step.loop.vectors):
-                for number in control.loop(first, last):
-                    yield from step.run(number, Vectors(context, ring.slot, step.loop, number - first))
-        if position == len(context.plan.loops) - 1:
-            self.multiplied()
-        step.finish()
+        step = Step(self, position)
+        return (step.overlapped if step.multiplier.overlaps else step.in_laps)(*self.work.steps(self.context, position))
 
-    def multiplied(self) -> None:
-        """Called once the last product has been started."""
+    def multiplied(self, position: int) -> None:
+        """Called once a loop's last product has been started."""
 
     def epilogue(self) -> Iterator[EpiloguePart]:
         with _holding(self.rings.tile_vectors, self.context.plan.vectors):

@@ -1,69 +1,131 @@
 """Stages scales, biases and other vectors in shared memory, as 32-bit values, ahead of the warps that use them.
 
 They are gathered element by element, so they may have any strides and any alignment. A load queues behind all the
-operands that are in flight, so each gathering warp fetches several steps at once, into a slot of its own.
+operands that are in flight, so each gathering warp fetches a whole lap of the stages at once, into a slot of its own.
 """
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import cutlass
-from cutlass import Int32, Uint32, cute
+from cutlass import Int32, Int64, Uint32, cute
 
 from codegen.device import control, memory
-from codegen.device.context import Context, quotient
-from codegen.device.control import Value, when
+from codegen.device.context import Context, divide, quotient, tiles_in
+from codegen.device.control import Value, Variable, when
 from codegen.device.convert import decode
 from codegen.device.fragment import Fragment
 from codegen.device.ring import Ring, Rings
 from codegen.device.schedule import Work, tiles
 from codegen.ir import held_as
 from codegen.plan import LoopPlan
-from mma_support import DType
 
-Copy = tuple[DType, Value, Value]  # an element's type, its address, and where it is staged
+
+class Blocks(NamedTuple):
+    """Blocks of K, by number."""
+
+    start: Value = 0  # of the slot; it may be negative
+    first: Value = 0  # of those that are needed
+    last: Value = 1  # after them
+    final: Value = 0  # of K; it stands in for later ones, whose operands are zeros
 
 
 class Vectors:
-    """The vectors of the epilogue, or those of the `number`th step in a slot of a loop."""
+    """One slot of vectors: the epilogue's, or a loop's for each block of one lap of the stages."""
 
-    def __init__(self, context: Context, slot: Value, loop: LoopPlan | None = None, number: Value = 0) -> None:
-        plan, shared = context.plan, context.shared
+    def __init__(self, context: Context, slot: Value, loop: LoopPlan | None = None) -> None:
+        plan, shared, stages = context.plan, context.shared, context.tiling.stages
         self.context = context
         self.block = int(plan.block(loop)) if loop else 0
-        self.blocks = int(plan.step(loop)) // self.block if loop else 1
-        self.sizes = {
-            name: int(size) for name, size in plan.vector_bytes(loop.vectors if loop else plan.vectors, loop).items()
-        }
+        self.blocks = stages * int(plan.step(loop)) // self.block if loop else 1
+        sizes = plan.vector_bytes(loop.vectors if loop else plan.vectors, loop)
+        self.sizes = {name: int(size) * (stages if loop else 1) for name, size in sizes.items()}
         self.offsets = dict(zip(self.sizes, itertools.accumulate(self.sizes.values(), initial=0), strict=False))
         if loop:
-            self.start = context.base + shared.loop_vectors + (slot * shared.batch + number) * shared.step_vector_bytes
+            self.start = context.base + shared.loop_vectors + slot * (stages * shared.step_vector_bytes)
         else:
             self.start = context.base + shared.tile_vectors + slot * sum(self.sizes.values())
 
-    def _address(self, name: str, block: int, index: Value) -> Value:
-        return self.start + (self.offsets[name] + block * self.sizes[name] // self.blocks) + 4 * index
+    def _address(self, name: str, block: Value, index: Value) -> Value:
+        return self.start + 4 * index + (self.offsets[name] + block * (self.sizes[name] // self.blocks))
 
-    def copies(self, work: Work, k: Value = 0, k_end: Value = 0) -> Iterator[Copy]:
-        """This lane's elements, each inside a branch on its existence."""
-        context, lane = self.context, control.fresh_lane()
-        for name, block in itertools.product(self.sizes, range(self.blocks)):
-            axis, run, count = context.plan.vector_shape(name)
-            buffer = context.plan.buffer(name)
-            position = {**work.origin, "k": cute.math.min(k + block * self.block, k_end - 1) if block else k}
-            source = None
-            for first in range(0, count, 32):
-                exists = lane < int(count) - first if first + 32 > count else True
-                if axis:
-                    position[axis] = work.origin[axis] + (lane + first) * int(run)
-                    exists = (position[axis] < work.end[axis]) & exists
-                if axis and source is not None and buffer.divisor(axis) == 1:
-                    source += context.arguments.place(context.plan, name)[1][axis] * (32 * buffer.dtype.bytes)
-                else:
-                    source = context.address(name, position)
+    def _copies(self, name: str, work: Work, blocks: Blocks, values: int = 1) -> Iterator[tuple[Value, Value]]:
+        """The source and target of each run of `values` that this lane copies, inside a branch on its existence."""
+        context, lane, size = self.context, control.fresh_lane(), self.sizes[name] // self.blocks
+        buffer, (axis, run, count) = context.plan.buffer(name), context.plan.vector_shape(name)
+        k_stride = context.arguments.place(context.plan, name)[1].get("k", 0) * buffer.dtype.bytes
+        # Where a block has few values, the lanes cover several blocks at a time.
+        lanes = min(1 << (int(count) // values - 1).bit_length(), 32) if self.blocks > 1 else 32
+        own_block, own_lane = divide(lane, lanes) if lanes < 32 else (0, lane)
+        for chunk in range(0, count, lanes * values):
+            position, index = {**work.origin, "k": Int32(0)}, own_lane * values + chunk
+            present = index < int(count) if chunk + lanes * values > count else True
+            if axis:
+                position[axis] += index * int(run)
+                present = (position[axis] < work.end[axis]) & present
+            line = context.address(name, position)
+            source, target = line + Int64(blocks.start + own_block) * k_stride, self._address(name, own_block, index)
+            for block in range(0, self.blocks, 32 // lanes):
+                number = blocks.start + own_block + block
+                exists = present & (Uint32(number - blocks.first) < Uint32(blocks.last - blocks.first))
+                if block + 32 // lanes > self.blocks:
+                    exists &= own_block + block < self.blocks
+                if self.blocks > context.tiling.stages or buffer.divisor("k") not in (None, self.block):
+                    index_k = quotient(cute.math.min(number, blocks.final), (buffer.divisor("k") or 1) // self.block or 1)
+                    source = line + Int64(index_k) * k_stride
                 with when(exists):
-                    yield buffer.dtype, source, self._address(name, block, lane + first)
+                    yield source, target + block * size
+                source += k_stride * (32 // lanes)
+
+    def _start_copies(self, name: str, work: Work, blocks: Blocks) -> None:
+        plan = self.context.plan
+        size, (axis, _, count) = plan.buffer(name).dtype.bytes, plan.vector_shape(name)
+
+        def one_by_one() -> None:
+            for source, target in self._copies(name, work, blocks):
+                before = Int32(source) & 3 if size < 4 else Int32(0)
+                memory.copy_async(source - before, target, 4, before + size if size < 4 else None)
+
+        if not (axis and self.block and size == 4 and count > 32 and plan.buffer(name).divisor(axis) == 1):
+            one_by_one()
+            return
+        address, strides = self.context.arguments.place(plan, name)
+        offsets = [address >> 2, Int64(work.origin[axis] | work.end[axis]), *(strides[other] for other in strides if other != axis)]
+        aligned, scattered = control.either((strides[axis] == 1) & (functools.reduce(operator.or_, offsets) & 3 == 0))
+        with aligned:
+            for source, target in self._copies(name, work, blocks, 4):
+                memory.copy_async(source, target, 16)
+        with scattered:
+            one_by_one()
+
+    def fill(self, ring: Ring, work: Work, blocks: Blocks, waited: Variable) -> None:
+        """Narrow elements arrive inside their aligned words, and are widened where they land."""
+        plan = self.context.plan
+        with when(waited.get() == 0):
+            # The next kernel's early loads will soon fill memory's queues, so these must be in L2 by then.
+            for name in self.sizes:
+                for source, _ in self._copies(name, work, blocks):
+                    control.ptx("prefetch.global.L2 [$0];", source)
+            cute.arch.griddepcontrol_wait()
+            waited.set(1)
+        ring.wait_until_empty()
+        for name in self.sizes:
+            self._start_copies(name, work, blocks)
+        cute.arch.cp_async_commit_group()
+        cute.arch.cp_async_wait_group(0)
+        for name in self.sizes:
+            dtype = plan.buffer(name).dtype
+            for source, target in self._copies(name, work, blocks) if dtype.bytes < 4 else ():
+                bits = memory.read(Uint32, target)[0] >> (Uint32(source) & 3) * 8
+                (value,) = decode([bits & (1 << dtype.bits) - 1], dtype, 1, plan.software_fp8)
+                memory.write(target, [value if value.dtype.width == 32 else Int32(value)])
+        # One arrival for the warp: an arrival for each lane's copies would hold up every other use of barriers.
+        cute.arch.sync_warp()
+        with when(self.context.lane == 0):
+            cute.arch.mbarrier_arrive(ring.full(ring.slot))
 
     def read(self, name: str, block: int, row: Value, pair: Value, cols: range) -> Fragment:
         """The values at the tile's rows `row` and `row + 8`, and columns `col + pair` and the next for each `col`."""
@@ -84,58 +146,31 @@ class Vectors:
         return list(runs.values()) if len(runs) == 1 else [[value for col in cols for value in 2 * runs[col // run]]]
 
 
-def _fill(context: Context, ring: Ring, names: tuple[str, ...], copies: Callable[[], Iterator[Copy]]) -> None:
-    """Narrow elements arrive inside their aligned words, and are widened where they land."""
-    ring.wait_until_empty()
-    for dtype, source, target in copies():
-        memory.copy_word_async(source, target, dtype.bytes)
-    cute.arch.cp_async_commit_group()
-    cute.arch.cp_async_wait_group(0)
-    if any(context.plan.buffer(name).dtype.bytes < 4 for name in names):
-        for dtype, source, target in copies():
-            if dtype.bytes < 4:
-                bits = memory.read(Uint32, target)[0] >> (Uint32(source) & 3) * 8
-                (value,) = decode([bits & (1 << dtype.bits) - 1], dtype, 1, context.plan.software_fp8)
-                memory.write(target, [value if value.dtype.width == 32 else Int32(value)])
-    # One arrival for the warp: an arrival for each lane's copies would hold up every other use of barriers.
-    cute.arch.sync_warp()
-    with when(context.lane == 0):
-        cute.arch.mbarrier_arrive(ring.full(ring.slot))
-
-
-def batches(context: Context, work: Work, position: int) -> Iterator[tuple[Value, Value]]:
-    """A loop's steps, in the runs that share a slot of vectors."""
+def _gather_loop(context: Context, rings: Rings, work: Work, position: int, gatherer: Value, waited: Variable) -> None:
+    loop, ring = context.plan.loops[position], rings.loop_vectors
     first, last = work.steps(context, position)
-    if not context.plan.loops[position].vectors:
-        yield first, last
+    if not loop.vectors:
+        rings.stages.skip(last - first)
         return
-    for start in control.loop(first, last, context.shared.batch):
-        yield start, cute.math.min(start + context.shared.batch, last)
-
-
-def _gather_loop(context: Context, ring: Ring, work: Work, position: int, gatherer: Value) -> None:
-    loop = context.plan.loops[position]
-    for first, last in batches(context, work, position):
-
-        def copies(first: Value = first, last: Value = last) -> Iterator[Copy]:
-            for step in control.loop(first, last):
-                vectors = Vectors(context, gatherer, loop, step - first)
-                yield from vectors.copies(work, step * int(context.plan.step(loop)), context.sizes.k[position])
-
+    block = int(context.plan.block(loop))
+    blocks = int(context.plan.step(loop)) // block
+    needed = first * blocks, last * blocks, tiles_in(context.sizes.k[position], block) - 1
+    for lap in rings.stages.laps(first, last):
         with when(ring.slot == gatherer):
-            _fill(context, ring, loop.vectors, copies)
+            Vectors(context, gatherer, loop).fill(ring, work, Blocks(lap.start * blocks, *needed), waited)
         ring.advance()
 
 
 def gather_vectors(context: Context, rings: Rings, gatherer: Value) -> None:
     """The job of each gathering warp."""
     plan = context.plan
+    waited = Variable(Int32(plan.offsets is not None))  # for the previous kernel
+    if plan.offsets:
+        cute.arch.griddepcontrol_wait()
     for work in tiles(context):
-        for position, loop in enumerate(plan.loops):
-            if loop.vectors:
-                _gather_loop(context, rings.loop_vectors, work, position, gatherer)
+        for position in range(len(plan.loops) if plan.stages_vectors else 0):
+            _gather_loop(context, rings, work, position, gatherer, waited)
         if plan.vectors:
             with when(gatherer == 0):
-                vectors = Vectors(context, rings.tile_vectors.slot)
-                _fill(context, rings.tile_vectors, plan.vectors, functools.partial(vectors.copies, work))
+                Vectors(context, rings.tile_vectors.slot).fill(rings.tile_vectors, work, Blocks(), waited)
             rings.tile_vectors.advance()

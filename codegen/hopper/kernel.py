@@ -91,7 +91,6 @@ def _run(context: Context, compute: Compute, operands: Descriptions, outputs: li
             Loader(context, rings.stages, operands).run()
         if plan.vectors or plan.stages_vectors:
             with when((helper > 0) & (plan.stages_vectors or helper == 1)):
-                cute.arch.griddepcontrol_wait()
                 gather_vectors(context, rings, helper - 1)
     with multiplies:
         if moves_registers:

@@ -8,6 +8,7 @@ and the right operands into the stages if the launch promises that nothing is st
 from typing import Any
 
 from cutlass import Int16, Int32, Int64, cute
+from cutlass._mlir.dialects import cute as _cute_ir
 from cutlass.cute.nvgpu import cpasync
 
 from codegen.device import control
@@ -55,28 +56,39 @@ class Loader:
         if plan.offsets:
             cute.arch.griddepcontrol_wait()
         for work in tiles(context):
-            for position, loop in enumerate(plan.loops):
+            for position in range(len(plan.loops)):
                 first, last = work.steps(context, position)
                 loaded = self._start_early(work, first, last) if position == 0 and not plan.offsets else first
-                for step in control.loop(first, last):
-                    if position == len(plan.loops) - 1:
-                        with when(work.is_last & (last - step <= _HANDOVER_STEPS)):
-                            cute.arch.griddepcontrol_launch_dependents()
-                    ring.wait_until_empty()
-                    with cute.arch.elect_one():
-                        size = int(sum(plan.operand_bytes(loop).values()))
-                        cute.arch.mbarrier_arrive_and_expect_tx(ring.full(ring.slot), size)
-                    self._load("m", work, position, step, ring.slot)
-                    with when(step >= loaded):
-                        self._load("n", work, position, step, ring.slot)
-                    ring.advance()
-        if plan.loops:
+                hands_over = work.is_last & (position == len(plan.loops) - 1)
+                handover = select(hands_over, cute.math.max(last - _HANDOVER_STEPS, first), last)
+                # Separate loops keep tests out of the long one, whose instructions take time from the tensor cores.
+                for step in control.loop(first, loaded):
+                    with when(step == handover):
+                        cute.arch.griddepcontrol_launch_dependents()
+                    self._fill(work, position, step, "m")
+                for step in control.loop(loaded, handover):
+                    self._fill(work, position, step, "mn")
+                with when(hands_over):
+                    cute.arch.griddepcontrol_launch_dependents()
+                for step in control.loop(cute.math.max(loaded, handover), last):
+                    self._fill(work, position, step, "mn")
+        if plan.offsets:
             cute.arch.griddepcontrol_launch_dependents()
         # The thread block must outlive the arrivals that its cluster still sends it.
         if ring.sharers > 1:
             for _ in control.loop(0, ring.slots):
                 ring.wait_until_empty()
                 ring.advance()
+
+    def _fill(self, work: Work, position: int, step: Value, axes: str) -> None:
+        plan, ring = self.context.plan, self.ring
+        ring.wait_until_empty()
+        with cute.arch.elect_one():
+            size = int(sum(plan.operand_bytes(plan.loops[position]).values()))
+            cute.arch.mbarrier_arrive_and_expect_tx(ring.full(ring.slot), size)
+        for axis in axes:
+            self._load(axis, work, position, step, ring.slot)
+        ring.advance()
 
     def _start_early(self, work: Work, first: Value, last: Value) -> Value:
         """Waits for the previous kernel. Returns the first step whose right operands are still to be loaded."""
@@ -109,13 +121,14 @@ class Loader:
             address = context.operand(loop, box.name) + (0 if slot is None else slot * context.shared.stage_bytes)
             origin = {**work.origin, "k": step * box.length}
             inside, outside = box.ends(context, described, address, origin, sharer if box.sharers > 1 else 0)
-            if slot is None:
-                cute.prefetch(described[0], outside)
-                continue
             options = {}
             if box.sharers > 1:
                 sharers = sum(1 << spacing * number for number in range(box.sharers))
                 options["mcast_mask"] = Int16(sharers << (first + context.split_rank * tiling.multicast))
             if axis == "n":
                 options["cache_policy"] = select(work.is_alone, Int64(_EVICT_FIRST), _EVICT_NORMAL)
+            if slot is None:
+                value = described[0]._unpack(tma_bar_ptr=self.ring.full(0), **options)
+                _cute_ir.prefetch(value, [outside.value])
+                continue
             cute.copy(described[0], outside, inside, tma_bar_ptr=self.ring.full(slot), **options)

@@ -17,8 +17,8 @@ def initialize_turns(context: Context) -> None:
 
 
 class TeamTile(Tile):
-    def multiplied(self) -> None:
-        with when(self.context.lane == 0):
+    def multiplied(self, position: int) -> None:
+        with when((self.context.lane == 0) & (position == len(self.context.plan.loops) - 1)):
             cute.arch.mbarrier_arrive(spare_barrier(self.context, 1 - self.context.team))
 
 

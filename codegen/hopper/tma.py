@@ -14,14 +14,10 @@ _SWIZZLES = {16: "K_INTER", 32: "K_SW32", 64: "K_SW64", 128: "K_SW128"}
 LONGEST_LINE = 128
 
 
-def box_tensor(kind: Any, address: Value, lines: int, length: int, slots: tuple[int, int] | None = None) -> Any:
-    """A box in shared memory; with `slots`, that many boxes that many bytes apart."""
+def box_tensor(kind: Any, address: Value, lines: int, length: int) -> Any:
     layout = _box_layout(kind, lines, length)
-    outer = layout.outer
-    if slots:
-        outer = cute.append(outer, cute.make_layout(slots[0], stride=slots[1] * 8 // kind.width))
     alignment = 8 * min(length * kind.width // 8, LONGEST_LINE)
-    return cute.make_tensor(cute.recast_ptr(memory.pointer(kind, address, alignment), layout.inner, kind), outer)
+    return cute.make_tensor(cute.recast_ptr(memory.pointer(kind, address, alignment), layout.inner, kind), layout.outer)
 
 
 def _box_layout(kind: Any, lines: int, length: int) -> Any:

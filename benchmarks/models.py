@@ -39,7 +39,7 @@ def line(label: str, microseconds: dict[str, float], problems: dict[str, str]) -
         f"{name} {value / 1e3:8.3f} ms" + (f" ({value / ours:.2f}x)" if ours and name != OURS else "")
         for name, value in microseconds.items()
     ]
-    return "\n    ".join([f"{label:<44}" + "   ".join(cells), *(f"{name}: {why}" for name, why in problems.items())])
+    return "\n    ".join([f"{label:<50}" + "   ".join(cells), *(f"{name}: {why}" for name, why in problems.items())])
 
 
 def race(label: str, calls: dict[str, Call], size: int, tolerance: float, settings: Settings) -> Report:
@@ -83,8 +83,7 @@ def llama(sizes: dict[str, int], layers: int, dtype: torch.dtype, device: str) -
 
 def twin(module: Any) -> Any:
     """A copy that shares the tensors."""
-    shared = [*module.parameters(), *module.buffers(), module.self_attn.config if hasattr(module, "self_attn") else 0]
-    return copy.deepcopy(module, {id(part): part for part in shared})
+    return copy.deepcopy(module, {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())})
 
 
 def models(settings: Settings, scaling: str) -> dict[str, Any]:
@@ -148,7 +147,7 @@ def graphed(settings: Settings, scaling: str, batch: int, length: int) -> Report
     for how, run, names in (("compiled", peers.compiled(run_layer), sides), ("not compiled", run_layer, (OURS, BF16))):
         calls: Any = {name: functools.partial(step, sides[name], run, tokens, positions, caches) for name in names}
         # Random layers amplify the rounding, so only a result that is unlike BF16's counts as wrong.
-        reports.append(race(f"{label}, {scaling}, graph, {how}", calls, size, 0.8, settings))
+        reports.append(race(f"{label}, {scaling}, graph, {how}", calls, size, 0.95, settings))
     return lambda: "\n".join(report() for report in reports)
 
 
@@ -171,7 +170,7 @@ def eager(settings: Settings, scaling: str) -> Report:
         times = {name: statistics.median(reading[name] for reading in rounds) for name in (OURS, BF16)}
         ours, plain = weight_bytes(sides[OURS]), weight_bytes(sides[BF16])
         memory = f"ours {ours / 1e9:8.3f} GB   BF16 {plain / 1e9:8.3f} GB   share {ours / plain:.4f}"
-        return line(f"decode, batch 1, {scaling}, eager", times, {}) + f"\n{'weights, ' + scaling:<44}{memory}"
+        return line(f"decode, batch 1, {scaling}, eager", times, {}) + f"\n{'weights, ' + scaling:<50}{memory}"
 
     for name in (OURS, BF16):
         decode(sides[name])
@@ -207,7 +206,7 @@ def train(settings: Settings, scaling: str, grad_dtype: torch.dtype) -> Report:
         finals.append(torch.stack(losses[-20:]).mean().item())
     label = f"train, {steps} steps, {scaling}, {str(grad_dtype).removeprefix('torch.float8_')} gradients"
     text = f"ours {finals[0]:.4f}   BF16 {finals[1]:.4f} ({finals[0] / finals[1] - 1:+.2%})   at first {losses[0]:.4f}"
-    return lambda: f"{label:<44}{text}"
+    return lambda: f"{label:<50}{text}"
 
 
 def both_ways(x: Tensor, scaling: Any) -> tuple[Any, Any]:

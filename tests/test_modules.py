@@ -74,7 +74,7 @@ def test_copies_are_equal_and_independent(scaling, clone):
 def test_moves_and_casts_keep_codes_and_scales(device, scale_dtype, change):
     weight, scale = scaled((48, 64), "row", scale_dtype=scale_dtype), torch.tensor([1e-9])
     layer = cf.nn.Linear.from_quantized(weight, torch.randn(48), input_scale=scale)
-    layer.scaled_weight()
+    layer.scaled_weight()  # fills the cache
     change(layer.to(device))
     assert (layer.weight.dtype, layer.weight_scale.dtype) == (E4M3, scale_dtype)
     assert layer.bias.dtype == change(nn.Linear(1, 1)).bias.dtype

@@ -15,8 +15,8 @@ TEXT = """The ferry leaves the harbour at seven in the morning and reaches the i
 it carries mostly letters, flour and fuel, and the crew know every passenger by name. In summer the deck is full of \
 visitors with bicycles, who come for the long beaches and the birds. The island has one school, two shops and a \
 lighthouse that has not needed a keeper for forty years. Most families once lived by fishing, but the catch grew \
-smaller each season, and many young people moved to the city to find work. Some have now come back, because a new cable \
-under the sea lets them work from home. They have repaired the old houses, planted apple trees behind the church and \
+smaller each season, and many young people moved to the city to find work. Some have now come back, because a new \
+cable under the sea lets them work from home. They have repaired the old houses, planted apple trees behind the church and \
 opened a small bakery. When a storm stops the ferry, nobody is much worried. People check on their neighbours, share \
 what they have in the kitchen, and wait for the wind to drop. The teacher says that the children like those days best, \
 since lessons end early and they can watch the waves break over the harbour wall. By the next morning the sea is \
@@ -119,6 +119,20 @@ def test_we_load_what_the_fp8_quantizer_of_transformers_makes(tmp_path):
     model.config.quantization_config = config
     model.config.save_pretrained(tmp_path)
     assert 1e-3 < relative_error(loaded(tmp_path)(tokens).logits, real(model(tokens).logits)) < 0.1
+
+
+@pytest.mark.parametrize(
+    "recipe", ["FP8_DEFAULT_CFG", "FP8_PER_CHANNEL_PER_TOKEN_CFG", "FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG"]
+)
+@torch.no_grad()
+def test_we_load_what_modelopt_exports(tmp_path, recipe):
+    quantization = pytest.importorskip("modelopt.torch.quantization")
+    export = pytest.importorskip("modelopt.torch.export")
+    model, tokens = llama(architectures=["LlamaForCausalLM"]), torch.randint(64, (1, 9))
+    exact = real(model(tokens).logits)
+    quantization.quantize(model, getattr(quantization, recipe), lambda model: model(tokens))
+    export.export_hf_checkpoint(model, export_dir=tmp_path)
+    assert 1e-3 < relative_error(loaded(tmp_path)(tokens).logits, exact) < 0.1
 
 
 @torch.no_grad()

@@ -112,6 +112,8 @@ class _Plan:
         scale = self._scale(prefix, _WEIGHT_SCALES)
         if scale.dim() == 4 and scale.shape[1::2] == (1, 1):  # modelopt keeps the axes that it reduced
             scale = scale[:, 0, :, 0]
+        if scale.numel() == 1:  # and drops them all from a weight that is one block
+            scale = scale.reshape(1, 1)
         input_scale = self._scale(prefix, _INPUT_SCALES) if scheme.static else None
         for key in {prefix + part for part in _ZERO_POINTS} & self.unread:
             if tensors.read(key).float().any():

@@ -35,7 +35,8 @@ def _holds_ours(module: Module) -> bool:
 
 
 def _fused(module: Module) -> GatedMLP | None:
-    layers = {name: child for name, child in module.named_children() if type(child) is Linear and child.bias is None}
+    children: dict[str, Any] = dict(module.named_children())
+    layers: Any = {name: child for name, child in children.items() if type(child) is Linear and child.bias is None}
     if len(layers) != 3 or isinstance(module, GatedMLP) or not _is_replaceable(module, list(layers.values())):
         return None
     formula = _formula(module, training=False)

@@ -20,7 +20,6 @@ _DEFAULTS = Options(None, None, None, False, None, None, False, False, None)
 _OPTIONS = ("input_scaling", "input_scale_dtype", "weight_only", "grad_dtype", "fast_accum", "batch_invariant")
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _CACHE = "_cute_fp8_scaled"
-PLAIN = (Parameter, Tensor)  # the types of a weight that is not sharded
 
 
 class Linear(torch.nn.Linear):
@@ -84,31 +83,27 @@ class Linear(torch.nn.Linear):
 
     def scaled_weight(self) -> ScaledTensor:
         """The quantized weight. It shares the layer's memory."""
-        weight: Any = self._parameters["weight"]
-        scale: Any = self._buffers["weight_scale"]
-        if is_compiling():
-            return self._wrap(weight, scale)
-        # The cache lives on the parameter, so that it never keeps a replaced weight's memory alive.
-        cached = weight.__dict__.get(_CACHE)
-        if cached and cached[1] is scale and cached[2] == weight.data_ptr() and cached[3] == scale.data_ptr():
-            return cached[0]
+        weight, scale = self.weight, self.weight_scale
         if scale is None or is_sharded(weight):
             raise RuntimeError(f"this layer's weight is {'not quantized' if scale is None else 'sharded'}")
-        scaled = self._wrap(weight, scale)
-        if weight.dtype == self._code_dtype and type(weight) is Parameter and not weight.is_meta:
-            weight.__dict__[_CACHE] = scaled, scale, weight.data_ptr(), scale.data_ptr()
-        return scaled
+        return self._wrap(weight, scale)
 
     def _wrap(self, weight: Tensor, scale: Tensor) -> ScaledTensor:
         # FSDP's mixed precision widens the codes as it gathers them. Narrowing them again is exact.
-        return ScaledTensor(weight.detach().to(self._code_dtype), scale.detach(), self.scaling)
+        scaled = ScaledTensor(weight.detach().to(self._code_dtype), scale.detach(), self.scaling)
+        if not is_compiling() and type(weight) is Parameter and weight.dtype == scaled.dtype and not weight.is_meta:
+            # The cache lives on the parameter, so that it never keeps a replaced weight's memory alive.
+            vars(weight)[_CACHE] = scaled, scale, weight.data_ptr(), scale.data_ptr()
+        return scaled
 
     def forward(self, input: Tensor) -> Tensor:
-        # The dictionaries are read directly: each of Module's attribute lookups costs most of a microsecond.
-        parameters = self._parameters
-        if self._code_dtype is not None and type(parameters["weight"]) in PLAIN:
-            scale = self._buffers["input_scale"]
-            return linear(input, self.scaled_weight(), parameters["bias"], input_scale=scale, **self.options)
+        if not is_compiling():
+            # The dictionaries are read directly: Module's own lookup of a tensor costs most of a microsecond.
+            parameters, buffers, options = self._parameters, self._buffers, self.options
+            if scaled := cached_weight(parameters, buffers):
+                if options or buffers["input_scale"] is not None:
+                    return linear(input, scaled, parameters["bias"], input_scale=buffers["input_scale"], **options)
+                return linear(input, scaled, parameters["bias"])  # keywords cost a third of a microsecond
         weight = self.weight.T if self._transposed else self.weight
         tensors = input, weight, self.bias, self.weight_scale, self.input_scale
         if not is_sharded(weight):
@@ -198,6 +193,15 @@ class Linear(torch.nn.Linear):
         return ", ".join([super().extra_repr(), *(f"{name}={value}" for name, value in shown.items())])
 
 
+def cached_weight(parameters: Any, buffers: Any) -> ScaledTensor | None:
+    """The ScaledTensor of a layer's last call, unless its weight or scales have been replaced or moved since."""
+    weight, scale = parameters.get("weight"), buffers["weight_scale"]
+    cached = getattr(weight, _CACHE, None)
+    if cached and cached[1] is scale and cached[2] == weight.data_ptr() and cached[3] == scale.data_ptr():
+        return cached[0]
+    return None
+
+
 def is_sharded(tensor: Any) -> bool:
     return hasattr(tensor, "device_mesh")
 
@@ -208,7 +212,7 @@ def is_conv1d(module: Module) -> bool:
 
 
 def is_linear(module: Module) -> bool:
-    """Whether it is known to compute a linear layer and no more. Other subclasses, or a patched one, may do anything."""
+    """Whether it is known to compute a linear layer and no more. A subclass, or a patched layer, may do anything."""
     state = vars(module)
     own = state.get("_old_forward" if "_hf_hook" in state else "forward")  # accelerate's hooks only move tensors
     return (
@@ -247,7 +251,7 @@ def make_trainable(layer: Module, scaling: Scaling, options: dict[str, Any]) -> 
     _adopt(layer, weight.shape, scaling, options, None, weight is not layer.weight)
 
 
-def make_quantized(layer: Module, weight: ScaledTensor, options: dict[str, Any], input_scale: Any = None) -> None:
+def make_quantized(layer: Any, weight: ScaledTensor, options: dict[str, Any], input_scale: Any = None) -> None:
     """Turns a linear layer into ours in place, with this weight. Its bias stays."""
     check_layer(weight, options, input_scale)
     codes = Parameter(weight.data.contiguous(), requires_grad=False)

@@ -4,12 +4,13 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.nn import Module
 
 from cute_fp8.arguments import check_options
 from cute_fp8.kernels import ACTIVATIONS
 from cute_fp8.layers import gated_mlp
-from cute_fp8.nn.linear import PLAIN, Linear
+from cute_fp8.nn.linear import Linear, cached_weight, is_sharded
 
 _NAMES = ("gate_proj", "up_proj", "down_proj")
 
@@ -44,7 +45,7 @@ class GatedMLP(Module):
         self.compare_input_scales()
 
     def compare_input_scales(self, _: Any = None) -> None:
-        """One kernel quantizes `x` once, so static scales must agree. Reading them waits for the GPU, so calls do not."""
+        """One kernel quantizes `x` once, so static scales must agree. Calls cannot wait to read them."""
         scales: Any = [getattr(self._modules[name], "input_scale", None) for name in self.names[:2]]
         readable = all(type(scale) is Tensor and not scale.is_meta for scale in scales)
         self._same_input_scale = readable and scales[0].item() == scales[1].item()
@@ -59,11 +60,11 @@ class GatedMLP(Module):
         layers: Any = self._modules
         names = self.names
         gate, up, down = layers[names[0]], layers[names[1]], layers[names[2]]
-        if _is_bare(gate) and _is_bare(up) and _is_bare(down) and gate.options == up.options == down.options:
-            scale = gate._buffers["input_scale"]
+        compiling = is_compiling()
+        weights = _bare_weight(gate, compiling), _bare_weight(up, compiling), _bare_weight(down, compiling)
+        if weights[0] and weights[1] and weights[2] and gate.options == up.options == down.options:
+            scale, hidden = gate._buffers["input_scale"], down._buffers["input_scale"]
             if scale is up._buffers["input_scale"] or self._same_input_scale:
-                weights = gate.scaled_weight(), up.scaled_weight(), down.scaled_weight()
-                hidden = down._buffers["input_scale"]
                 return gated_mlp(
                     x, *weights, activation=self.activation, input_scale=scale, hidden_scale=hidden, **gate.options
                 )
@@ -78,12 +79,13 @@ def is_hooked(module: torch.nn.Module) -> bool:
     return bool(hooks) or "forward" in module.__dict__
 
 
-def _is_bare(layer: Any) -> bool:
-    """Whether calling it would only multiply by a quantized weight."""
-    return (
-        type(layer) is Linear
-        and layer._code_dtype is not None
-        and layer._parameters["bias"] is None
-        and type(layer._parameters["weight"]) in PLAIN
-        and not is_hooked(layer)
-    )
+def _bare_weight(layer: Any, compiling: bool) -> Any:
+    """The layer's ScaledTensor, if calling the layer would only multiply by that."""
+    if type(layer) is not Linear or is_hooked(layer):
+        return None
+    parameters = layer._parameters
+    if layer._code_dtype is None or parameters["bias"] is not None:
+        return None
+    if not compiling and (scaled := cached_weight(parameters, layer._buffers)):
+        return scaled
+    return None if is_sharded(layer.weight) else layer.scaled_weight()

@@ -32,9 +32,9 @@ def shard_scale(whole: ScaledTensor, weight: Any) -> tuple[DTensor, Scaling]:
         side = math.gcd(block[axis], share) if ranks > 1 else block[axis]
         if (axis == 1 and side % _SHORTEST_BLOCK) or placement in placements:
             raise ValueError(
-                f"a weight of shape {tuple(weight.shape)} with {scaling} blocks cannot be placed as {weight.placements} "
-                f"on {tuple(mesh.shape)} ranks: split each axis once, and K into multiples of {_SHORTEST_BLOCK}, or use "
-                '"row" scaling'
+                f"a weight of shape {tuple(weight.shape)} with {scaling} blocks cannot be "
+                f"placed as {weight.placements} on {tuple(mesh.shape)} ranks: split each axis once, "
+                f'and K into multiples of {_SHORTEST_BLOCK}, or use "row" scaling'
             )
         bits = bits.repeat_interleave(block[axis] // side, axis).narrow(axis, 0, -(-size // side))
         block[axis] = side

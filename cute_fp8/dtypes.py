@@ -14,6 +14,7 @@ _OURS = {
     torch.bfloat16: DType.BF16,
     torch.float32: DType.F32,
     torch.float64: DType.F64,
+    torch.int4: DType.I4,
     torch.int8: DType.I8,
     torch.uint8: DType.U8,
     torch.int16: DType.I16,

@@ -13,6 +13,7 @@ class DType(enum.Enum):
     BF16 = "BFloat16", 16
     F32 = "Float32", 32
     F64 = "Float64", 64
+    I4 = "Int4", 4
     I8 = "Int8", 8
     U8 = "Uint8", 8
     I16 = "Int16", 16
@@ -26,7 +27,7 @@ class DType(enum.Enum):
     def __init__(self, cutlass_name: str, bits: int) -> None:
         self.cutlass_name = cutlass_name
         self.bits = bits
-        self.bytes = bits // 8
+        self.bytes = bits // 8  # 0 for I4
         self.is_float = "Float" in cutlass_name
 
     def __repr__(self) -> str:

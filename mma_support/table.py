@@ -10,8 +10,8 @@ from mma_support.errors import BackendUnsupported
 
 _FP8 = (DType.E4M3, DType.E5M2)
 _HALF = (DType.F16, DType.BF16)
-_BYTE = (*_FP8, DType.I8, DType.U8)
-OPERAND_TYPES = (*_HALF, *_BYTE)
+_NARROW = (*_FP8, DType.I8, DType.U8, DType.I4)
+OPERAND_TYPES = (*_HALF, *_NARROW)
 
 
 class Atom(NamedTuple):
@@ -49,10 +49,10 @@ _FP8_ATOMS = {
 
 
 def _rows(family: str, has_fp8: bool) -> dict[tuple[DType, DType], Atom]:
-    """Every upcast here is exact: both 16-bit types hold all values of the 8-bit ones."""
+    """Every upcast here is exact: both 16-bit types hold all values of the narrower ones."""
     half = {atom.a: atom for atom in _HALF_ATOMS[family]}
     rows = dict.fromkeys(product(_FP8, _FP8), half[DType.F16])
-    for wide, other in product(_HALF, _BYTE):
+    for wide, other in product(_HALF, _NARROW):
         rows[wide, wide] = rows[wide, other] = rows[other, wide] = half[wide]
     if has_fp8:
         rows.update({(atom.a, atom.b): atom for atom in _FP8_ATOMS[family]})

@@ -65,8 +65,8 @@ def test_the_tensor_cores_see_the_operands_exact_values(arch):
     for given, seen in {pair for a, b, atom in rows(arch) for pair in ((a, atom.a), (b, atom.b))}:
         assert given in OPERAND_TYPES
         if given is not seen:
-            values = codes.view(dtypes.from_dtype(given)).double()
-            assert (given.bits, seen.bits) == (8, 16)
+            values = (codes % 16).double() - 8 if given is DType.I4 else codes.view(dtypes.from_dtype(given)).double()
+            assert given.bits < seen.bits == 16
             assert torch.equal(values.to(dtypes.from_dtype(seen)).double().nan_to_num(), values.nan_to_num())
 
 
@@ -114,7 +114,7 @@ def test_the_picture_labels_every_element(arch):
 @pytest.mark.parametrize("ours", DType)
 def test_the_dtype_map_goes_both_ways(ours):
     dtype = dtypes.from_dtype(ours)
-    assert (dtypes.to_dtype(dtype), dtype.itemsize, dtype.is_floating_point) == (ours, ours.bytes, ours.is_float)
+    assert (dtypes.to_dtype(dtype), dtype.itemsize, dtype.is_floating_point) == (ours, ours.bytes or 1, ours.is_float)
     assert cf.to_cutlass_dtype(dtype).__name__ == ours.cutlass_name
     assert cf.to_torch_dtype(cf.to_cutlass_dtype(dtype)) is dtype
 

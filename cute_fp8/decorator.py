@@ -66,7 +66,7 @@ class Kernel:
         launcher = binding.guarded(self._tuned)
         result = launcher(args, kwargs)
         if result is MISS:  # the function changes what it reads, so no trace of it can be used twice
-            return binding.unguarded(self._tuned, 0, self)(*args, **kwargs)
+            return binding.unguarded(self._tuned, self)(*args, **kwargs)
         with self._lock:
             older = self._launchers.pop(key, ())
             self._launchers[key] = (launcher, *older[: _MAX_LAUNCHERS_FOR_A_KEY - 1])
@@ -78,13 +78,13 @@ class Kernel:
         """Traces a call without running it. The result's `launches` hold the programs."""
         return Binding(self.function, args, kwargs, self.options)
 
-    def bind(self, *args: Any, early: int = 0, **kwargs: Any) -> Callable[..., Any]:
+    def bind(self, *args: Any, **kwargs: Any) -> Callable[..., Any]:
         """This kernel for calls like this one, with no look-up and no guards, for callers that have their own.
 
         Floats and the tensors' data may change. Sizes, strides, types, devices, addresses modulo 16 and all else may
-        not. `early=1` promises that no running kernel writes the dots' right operands.
+        not.
         """
-        return self.trace(args, kwargs).unguarded(self._tuned, early, self)
+        return self.trace(args, kwargs).unguarded(self._tuned, self)
 
     def with_options(self, **options: Any) -> "Kernel":
         """The same function with some of `kernel`'s options changed."""

@@ -131,7 +131,15 @@ def _products(left: Operand, rights: Sequence[Operand], at: Batch, i: cl.Tile, j
             if scales := _scales(left, right, at, i, j, k, block):
                 product = product * functools.reduce(torch.mul, scales)  # one fused multiply-add for each element
             sums[n] = sums[n] + product
-    return [math.prod(_scales(left, right, at, i, j), start=total) for total, right in zip(sums, rights, strict=True)]
+    return [_scaled(total, left, right, at, i, j) for total, right in zip(sums, rights, strict=True)]
+
+
+def _scaled(total: Any, left: Operand, right: Operand, at: Batch, i: cl.Tile, j: cl.Tile) -> Any:
+    """A whole sum times the scales that apply once. Two tensor scales cost one multiplication for each element."""
+    scales = _scales(left, right, at, i, j)
+    if len(scales) == 2 and not left.lines and not right.lines:
+        scales = [scales[0] * scales[1]]
+    return math.prod(scales, start=total)
 
 
 def _scales(

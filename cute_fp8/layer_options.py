@@ -54,10 +54,9 @@ class Options(NamedTuple):
 
 def _one_of(name: str, scaling: Any, allowed: tuple[Any, ...]) -> Scaling:
     checked = check_scaling(scaling)
-    for constant in allowed:
-        if checked == constant:
-            return constant  # the caller's numbers may be symbols under torch.compile, and stall its solver
-    raise ValueError(f"{name} is {scaling!r}, but must be one of {list(allowed)}")
+    if checked not in allowed:
+        raise ValueError(f"{name} is {scaling!r}, but must be one of {list(allowed)}")
+    return checked
 
 
 def check_linear(x: Any, weight: Any, bias: Any, residual: Any, input_scale: Any, options: Options) -> None:

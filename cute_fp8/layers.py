@@ -117,7 +117,7 @@ def _plan_linear(x: Any, weight: Any, bias: Any, residual: Any, input_scale: Any
         return lambda x, *rest: _linear(x[None], *rest, options)[0]  # type: ignore[call-arg]
     steps = plans.deferred(
         _quantizer(weight, input_scale, options.out_dtype(x), options),
-        _last_product(options.activation, options.out_dtype(x), not options.weight_only, options),
+        _last_product(options.activation, options.out_dtype(x), options),
     )
 
     def run(x: Tensor, weight: ScaledTensor, bias: Any, residual: Any, input_scale: Any) -> Tensor:
@@ -141,7 +141,6 @@ def _plan_gated_mlp(*tensors: Any, options: Options) -> Plan:
         activation=options.activation,
         dtype=E4M3 if fused else dtype,
         scale_dtype=options.scale_dtype(down) if fused else None,
-        early=not options.weight_only,
         fast_accum=options.fast_accum,
         batch_invariant=options.batch_invariant,
     )
@@ -149,7 +148,7 @@ def _plan_gated_mlp(*tensors: Any, options: Options) -> Plan:
         _quantizer(gate, input_scale, dtype, options),
         first_products,
         _quantizer(down, hidden_scale, dtype, options),
-        _last_product(None, dtype, True, options),
+        _last_product(None, dtype, options),
     )
 
     def run(x: Tensor, gate: Any, up: Any, down: Any, residual: Any, input_scale: Any, hidden_scale: Any) -> Tensor:
@@ -168,17 +167,13 @@ def _quantizer(weight: ScaledTensor, scale: Any, dtype: torch.dtype, options: Op
     return lambda x, scale: bind_quantize(x, scaling, scale=scale, scale_dtype=scale_dtype)
 
 
-def _last_product(
-    activation: str | None, dtype: torch.dtype, after_ours: bool, options: Options
-) -> Callable[..., Plan]:
-    """Our kernels let the next one start only once all before them have ended, so that one may load weights early."""
+def _last_product(activation: str | None, dtype: torch.dtype, options: Options) -> Callable[..., Plan]:
     return functools.partial(
         plans.bind,
         kernels.gemm,
         activation=activation,
         out_dtype=dtype,
         b_is_weight=True,
-        early=after_ours,
         fast_accum=options.fast_accum,
         batch_invariant=options.batch_invariant,
     )

@@ -47,7 +47,6 @@ def remember(key: Any, plan: Any) -> Any:
 def bind(
     function: Callable[..., Any],
     *args: Any,
-    early: bool = False,
     fast_accum: bool = False,
     batch_invariant: bool = False,
     config: Config | None = None,
@@ -60,7 +59,7 @@ def bind(
     def specialized(*args: Any) -> Any:
         return function(*[(x.data, x.scale, x.block) if isinstance(x, ScaledTensor) else x for x in args], **constants)
 
-    return specialized.bind(*map(_distinct, args), early=int(early))
+    return specialized.bind(*map(_distinct, args))
 
 
 def _distinct(x: Any) -> Any:

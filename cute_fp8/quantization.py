@@ -186,13 +186,18 @@ def _given_scale(scale: torch.Tensor | float, x: torch.Tensor, scaling: Scaling,
 def _allocations(
     shape: Shape, request: _Request, dtype: torch.dtype, scale_dtype: torch.dtype
 ) -> tuple[Allocation, Allocation]:
-    """The data, and its dynamic scales. A GEMM reads one K block's scales of many rows, so those are neighbours."""
+    """The data, and its dynamic scales. A GEMM reads one K block's scales of many rows, so those are neighbours.
+
+    Those of MXFP8 lie along K instead, as checkpoints store them.
+    """
     data = k_major(shape, dtype, request.along_rows)
     if request.block == (0, 0):
         return data, Allocation((), (), scale_dtype)
     counts = block_counts(shape, request.block)
     rows, columns = request.block
-    if min(rows, columns) != 1:
+    if request.block == (32, 1):
+        return data, Allocation(counts, swapped(dense_strides(swapped(counts))), scale_dtype)
+    if min(rows, columns) != 1 or request.block == (1, 32):
         return data, Allocation(counts, dense_strides(counts), scale_dtype)
     *lines, blocks = counts if rows == 1 else swapped(counts)
     between_blocks, *between_lines = dense_strides([blocks, *lines])

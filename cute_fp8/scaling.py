@@ -1,5 +1,6 @@
 """Which elements share a scale, and the shape that the scales then have."""
 
+import operator
 from typing import Literal
 
 import torch
@@ -20,7 +21,8 @@ def check_scaling(scaling: object, axes: int = 2) -> Scaling:
     if isinstance(scaling, str) and scaling in _BLOCKS:
         checked = scaling  # type: ignore[assignment]
     elif isinstance(scaling, (tuple, list)) and len(scaling) == 2 and _is_side(scaling[0]) and _is_side(scaling[1]):
-        checked = (scaling[0], scaling[1])
+        # Under torch.compile a side may be a symbol, which would stall its solver; `index` makes it a constant.
+        checked = (operator.index(scaling[0]), operator.index(scaling[1]))
     else:
         raise ValueError(f'scaling must be "tensor", "row", "column" or a block such as (1, 128), not {scaling!r}')
     if axes < 2 and checked != "tensor":

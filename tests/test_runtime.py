@@ -8,7 +8,6 @@ from reference import E4M3, assert_product, operands, scale_shape, scaled
 
 import cute_fp8 as cf
 from cute_fp8 import devices, plans
-from cute_fp8.decorator import Kernel
 
 BF16 = torch.bfloat16
 TENSOR, ROW, BLOCK = ("tensor", "tensor"), ("row", "row"), ((1, 128), (128, 128))
@@ -154,20 +153,6 @@ def test_gemm_scaled_mm_and_linear_share_their_kernel():
 def test_a_block_scaled_mlp_is_three_kernels():
     gate, down = empty((14336, 4096), (128, 128)), empty((4096, 14336), (128, 128))
     assert len(sources(cf.gated_mlp, torch.empty(16, 4096, dtype=BF16, device="meta"), gate, gate, down)) == 3
-
-
-def test_weights_load_early_only_after_our_own_kernels(monkeypatch):
-    flags, bind = [], Kernel.bind
-    monkeypatch.setattr(
-        Kernel, "bind", lambda self, *args, early: flags.append(early) or bind(self, *args, early=early)
-    )
-    monkeypatch.setattr(plans, "known", {})
-    x, weight = torch.ones(4, 32, dtype=BF16), scaled((32, 32))
-    cf.gemm(x, weight.T)
-    for weight_only in (False, True):
-        cf.linear(x, weight, weight_only=weight_only)
-        cf.gated_mlp(x, weight, weight, weight, weight_only=weight_only)
-    assert flags == [0, 1, 1, 1, 0, 0, 1]
 
 
 def test_the_plans_are_bounded(monkeypatch):

@@ -55,7 +55,7 @@ class Binding:
 
     def guarded(self, tuned: Mapping[Problem, Config]) -> Callable[..., Any]:
         """A function of `(args, kwargs)`, which returns `MISS` unless the trace holds for them."""
-        writer = Writer(self, tuned, early=0)
+        writer = Writer(self, tuned)
         miss = f"return {self.guards.constant(MISS)}"
         aligned = " | ".join(
             f"p_{variable} ^ {bits}".removesuffix(" ^ 0") for variable, bits in self.misalignment.items()
@@ -72,11 +72,11 @@ class Binding:
             lines.append(f"if ({aligned}) & 15: {miss}")
         return writer.define("args, kwargs", lines)
 
-    def unguarded(self, tuned: Mapping[Problem, Config], early: int, otherwise: Any) -> Callable[..., Any]:
+    def unguarded(self, tuned: Mapping[Problem, Config], otherwise: Any) -> Callable[..., Any]:
         """A function of the call's own arguments. It calls `otherwise` if a float takes the trace another way, or if
         arguments that were one object no longer are.
         """
-        writer = Writer(self, tuned, early)
+        writer = Writer(self, tuned)
         parameters = self._parameters() + "**kwargs" * self.has_keywords
         lines = [f"{variable} = {self.guards.paths[variable]}" for variable in self.given]
         if conditions := " and ".join(dict.fromkeys([*self.guards.identities, *self.host.conditions])):

@@ -33,8 +33,8 @@ if TYPE_CHECKING:
 class Writer:
     """The lines that follow the guards. A root's tensor is in its `variable`, and its address in `p_<variable>`."""
 
-    def __init__(self, binding: "Binding", tuned: Mapping[Problem, Config], early: int) -> None:
-        self.binding, self.tuned, self.early = binding, tuned, early
+    def __init__(self, binding: "Binding", tuned: Mapping[Problem, Config]) -> None:
+        self.binding, self.tuned = binding, tuned
         self.constant = binding.guards.constant
         for launch in binding.launches:
             _check_devices(launch)
@@ -145,16 +145,13 @@ class Writer:
         problem = self.binding.problem(launch, devices.target(device))
         launchable = specialize(problem, self.tuned.get(problem, options.config), launch)
         entry = cache.load(launchable.source, problem.target.arch)
-        # The caller's promise does not cover what this call's own earlier kernels write.
-        alone = all(step is launch or isinstance(step, Allocate) for step in self.binding.host.steps)
-        early = self.early if alone and not copied else 0
         addresses = [
             f"copy{at}.data_ptr()" if at in copied else self._address(view) for at, view in enumerate(launch.views)
         ]
         tensors = [f"copy{at}" if at in copied else view.root.variable for at, view in enumerate(launch.views)]
         written = [tensors[store.buffer] for store in program.stores]
         weights = [tensors[node.attr[1]] for node in program.nodes if node.op == "dot"]
-        return [*lines, *self._gpu_call(entry, launchable.words, [*addresses, *numbers], early, written, weights)]
+        return [*lines, *self._gpu_call(entry, launchable.words, [*addresses, *numbers], written, weights)]
 
     def _copy(self, view: View) -> str:
         if view.shape[-1]:
@@ -168,13 +165,7 @@ class Writer:
         return f"{start} + {self.constant(view.offset)}" if view.offset else start
 
     def _gpu_call(
-        self,
-        entry: Any,
-        words: tuple[int, ...],
-        arguments: list[str],
-        early: int,
-        written: list[str],
-        weights: list[str],
+        self, entry: Any, words: tuple[int, ...], arguments: list[str], written: list[str], weights: list[str]
     ) -> list[str]:
         """Every launch of a decorated kernel on a GPU is one of these two lines."""
         assert self.gpu is not None
@@ -185,7 +176,7 @@ class Writer:
         in_graph = f"{kernel}, [{values}], {stream}, [{', '.join(written)}], [{', '.join(weights)}]"
         return [
             f"if {self.constant(capturing)}(): {self.constant(launch_in_graph)}({in_graph})",
-            f"else: {kernel}({values}, {early}, {stream})",
+            f"else: {kernel}({values}, 0, {stream})",
         ]
 
 

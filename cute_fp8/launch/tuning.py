@@ -35,7 +35,7 @@ def race(binding: Binding, args: Any, kwargs: Any, count: int) -> dict[Problem, 
                 problem = binding.problem(launch, devices.target(device))
                 configs = _candidates(problem, binding.options.config, count)
                 progress = tqdm(configs, desc=f"Tuning {launch.program.name}", unit="config", leave=False)
-                calls = [binding.unguarded({**winners, problem: config}, 0, None) for config in progress]
+                calls = [binding.unguarded({**winners, problem: config}, None) for config in progress]
                 times = _times(calls, args, kwargs)
                 winners[problem] = configs[times.index(min(times))]
         finally:

@@ -1,10 +1,10 @@
 """The command line, and `precompile`."""
 
-import subprocess
 import sys
 
 import pytest
 import torch
+from processes import python
 
 import cute_fp8 as cf
 from codegen import batch, cache, compiler
@@ -20,9 +20,8 @@ def planned(monkeypatch):
     return found
 
 
-def test_the_demo_without_a_gpu_compiles_for_one(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    done = subprocess.run([sys.executable, "-m", "cute_fp8", "demo"], capture_output=True, text=True)
+def test_the_demo_without_a_gpu_compiles_for_one(tmp_path):
+    done = python("-m", "cute_fp8", "demo", folder=tmp_path, CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 0, done.stderr
     assert "no GPU" in done.stdout
     assert "Compiled its sm_90a kernel" in done.stdout

@@ -1,14 +1,10 @@
 """Runs the Python blocks of each page of the manual, top to bottom, in a process of their own."""
 
-import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
+from processes import ROOT, python
 
-ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 
@@ -27,8 +23,7 @@ def script(page):
 def test_the_code_runs(page, tmp_path):
     path = tmp_path / f"{page.stem}_page.py"
     path.write_text(script(page), encoding="utf-8")
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
-    done = subprocess.run([sys.executable, path], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    done = python(path, folder=tmp_path)
     assert done.returncode == 0, done.stderr
 
 

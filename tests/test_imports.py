@@ -1,14 +1,10 @@
 """Imports run one way: cute_fp8 -> codegen -> mma_support."""
 
 import ast
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
+from processes import ROOT, python
 
-ROOT = Path(__file__).parent.parent
 FORBIDDEN = {"codegen": {"cute_fp8", "torch"}, "mma_support": {"cute_fp8", "codegen", "torch", "cutlass"}}
 
 
@@ -18,11 +14,6 @@ def imported(path):
             yield from (alias.name.partition(".")[0] for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and not node.level:
             yield node.module.partition(".")[0]
-
-
-def python(script, folder):
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
-    return subprocess.run([sys.executable, "-c", script], cwd=folder, env=environment, capture_output=True, text=True)
 
 
 @pytest.mark.parametrize("package", FORBIDDEN)
@@ -38,7 +29,7 @@ import sys, torch, cute_fp8 as cf, cute_fp8.language
 cf.linear(torch.ones(2, 16, dtype=torch.bfloat16), cf.quantize(torch.ones(8, 16)))
 print("cutlass" in sys.modules)
 """
-    done = python(script, tmp_path)
+    done = python("-c", script, folder=tmp_path)
     assert done.stdout.strip() == "False", done.stderr
 
 
@@ -46,4 +37,4 @@ print("cutlass" in sys.modules)
 def test_a_users_file_that_hides_a_package_is_named(tmp_path, name):
     (tmp_path / name).parent.mkdir(exist_ok=True)
     (tmp_path / name).write_text("raise SystemExit('the file ran')")
-    assert f"ImportError: {tmp_path / name} hides" in python("import cute_fp8", tmp_path).stderr
+    assert f"ImportError: {tmp_path / name} hides" in python("-c", "import cute_fp8", folder=tmp_path).stderr

@@ -40,7 +40,7 @@ class Facts(NamedTuple):
     matrices: tuple[int, ...]  # buffers that the epilogue reads straight from memory
     outputs: tuple[int, ...]  # stored buffers with an element for each position
     reductions: tuple[Reduce, ...]
-    upcast_axis: str | None  # the axis of the operands that are widened in registers
+    upcast_axis: str | None  # of the narrower operands of mixed dots
     epilogue_nodes: int
 
 
@@ -116,16 +116,16 @@ def _loop_facts(program: Program, loop: Loop, target: Target, later: list[int]) 
     linear = all(terms is not None and linear_nodes.issuperset(terms) for terms in added)
     # Only WGMMA's FP8 accumulator is narrower than FP32.
     exact = {node for node, dot in dots.items() if loop.fast_accum or dot.atom.a.bits == 16}
-    folds = all(dot.atom.family == "hopper" for dot in dots.values())
     in_place = {
         carry.node
         for carry, terms in zip(loop.carries, added, strict=True)
-        if additive and terms and exact.issuperset(split_powers(program, term)[0] if folds else term for term in terms)
+        if additive and terms and exact.issuperset(split_powers(program, term)[0] for term in terms)
     }
     scratch = [len(_used(program, "dot", [carry.update])) for carry in loop.carries if carry.node not in in_place]
 
     block = loop.block or PROMOTION_BLOCK
-    shortest = max((dot.atom.k for dot in dots.values()), default=1)
+    widths = [sorted(program.buffers[buffer].dtype.bits for buffer in dot[:2]) for dot in dots.values()]
+    shortest = max((max(128 // narrow, 256 // wide) for narrow, wide in widths), default=1)
     if linear:
         block = math.gcd(block, PROMOTION_BLOCK)
     if dots and (block < shortest or 256 % block):
@@ -161,12 +161,12 @@ def analyse(program: Program, target: Target) -> Facts:
         axis
         for loop_facts in loops
         for dot in loop_facts.dots
-        for axis, buffer in (("m", dot.left), ("n", dot.right))
-        if program.buffers[buffer].dtype.bits < dot.atom.a.bits and dot.atom.family == "hopper"
+        for axis, own, other in (("m", dot.left, dot.right), ("n", dot.right, dot.left))
+        if program.buffers[own].dtype.bits < program.buffers[other].dtype.bits
     }
     if len(upcast) > 1:
         raise BackendUnsupported(
-            f"{program.name}: one dot has its 8-bit operand on the left and another on the right; "
+            f"{program.name}: one dot has its narrower operand on the left and another on the right; "
             "put the narrower operands of mixed dots on one side"
         )
     loads = sorted({program.nodes[node].attr for node in _used(program, "load", stored)})

@@ -25,18 +25,18 @@ class Launchable(NamedTuple):
 
 
 def specialize(problem: Problem, config: Config = Config()) -> Launchable:  # noqa: B008
-    request = _request(problem, config)
+    request = request_of(problem, config)
     return launchable(problem, request.plan._replace(tiling=selection.choose(request, problem.extents.m)))
 
 
 def best_configs(problem: Problem, count: int) -> list[Config]:
     """The configs that the cost model expects to be fastest, the best first."""
-    return [_config(tiling) for tiling in selection.ranked(_request(problem, Config()), problem.extents.m, count)]
+    return [_config(tiling) for tiling in selection.ranked(request_of(problem, Config()), problem.extents.m, count)]
 
 
 def launchable(problem: Problem, plan: Plan) -> Launchable:
     extents, tiling = problem.extents, plan.tiling
-    clusters = int(grid_clusters(plan, _shape(problem), extents.m))
+    clusters = int(grid_clusters(plan, shape_of(problem), extents.m))
     strides = tuple(layout.strides for layout in problem.layouts)
     sizes = Sizes(extents.b, extents.m, extents.n, clusters, _band(problem, plan), extents.k, strides)
     return Launchable(_source(problem.program, problem.target, plan), sizes.words(), _config(tiling))
@@ -58,7 +58,7 @@ def _band(problem: Problem, plan: Plan) -> int:
     """As many rows as stay in L2, but at least those of a square wave of tiles; then evened out."""
     tiling = plan.tiling
     line = sum(
-        k * plan.buffer(name).dtype.bytes
+        k * plan.buffer(name).dtype.bits // 8
         for loop, k in zip(plan.loops, problem.extents.k, strict=True)
         for name, axis in plan.operands(loop).items()
         if axis == "m"
@@ -69,17 +69,17 @@ def _band(problem: Problem, plan: Plan) -> int:
     return -(-tiles // -(-tiles // max(rows // span, 1)))
 
 
-def _shape(problem: Problem) -> Shape:
+def shape_of(problem: Problem) -> Shape:
     extents = problem.extents
     nodes = analyse(problem.program, problem.target).epilogue_nodes
     return Shape(extents.b, extents.n, extents.k, problem.target.sm_count, nodes)
 
 
-def _request(problem: Problem, config: Config) -> selection.Request:
+def request_of(problem: Problem, config: Config) -> selection.Request:
     facts = analyse(problem.program, problem.target)
     can_split = len(facts.loops) == 1 and facts.loops[0].additive and problem.program.offsets is None
     can_split = can_split and not problem.batch_invariant
-    return selection.Request(untiled_plan(problem, facts), _shape(problem), config, facts.upcast_axis, can_split)
+    return selection.Request(untiled_plan(problem, facts), shape_of(problem), config, facts.upcast_axis, can_split)
 
 
 def untiled_plan(problem: Problem, facts: Facts) -> Plan:

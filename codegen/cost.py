@@ -46,6 +46,8 @@ class Constants(NamedTuple):
     memory_gap: float = 3500
     overlapped_memory_gap: float = 1000
     prefetched: float = 0.5  # of the stages' weights, which shorten that gap
+    warp_slowness: float = 1e-3  # for each product of warp-level MMA
+    warp_chain: float = 1.0
     cluster_cost: float = 200
     shared_left: float = 0.6  # the share of L2 traffic that remains when neighbours want the same tile unasked
     step_sharpness: float = 8
@@ -92,7 +94,7 @@ def grid_clusters(plan: Plan, shape: Shape, m: Number) -> Number:
 def _step(plan: Plan, loop: LoopPlan, c: Constants, neighbours: Number, l2_share: Number) -> Number:
     """With `neighbours` thread blocks on a multiprocessor, the time in which each takes a step."""
     tiling, step = plan.tiling, plan.step(loop)
-    sizes = plan.operand_bytes(loop)
+    sizes, axes = plan.operand_bytes(loop), plan.operands(loop)
     tensor = sum(max(plan.buffer(name).dtype.bytes for name in dot) for dot in loop.dots) * step / 4096
     tensor = tensor * tiling.rows * np.maximum(tiling.cols, 32)
     updates = len(loop.dots) * step // plan.block(loop)
@@ -103,6 +105,10 @@ def _step(plan: Plan, loop: LoopPlan, c: Constants, neighbours: Number, l2_share
     waits = updates * tiling.row_passes * tiling.col_passes * (not loop.in_place) + plan.upcasts(loop) * loop.in_place
     chain = tensor / tiling.warpgroups + arithmetic + c.barrier
     chain = chain + waits * (c.dot_latency + c.scale_latency * bool(loop.vectors))
+    if plan.family == "warp":  # every warp reads all of the columns' operand
+        reads = sum(size * (tiling.warps if axes[name] == tiling.col_axis else 1) for name, size in sizes.items())
+        tensor = _slowest(c.step_sharpness, c.warp_slowness * tiling.rows * tiling.cols * step * len(loop.dots), reads / 128)
+        chain = chain + tensor / tiling.warpgroups * c.warp_chain
     copies = {tiling.row_axis: tiling.cluster_cols, tiling.col_axis: tiling.cluster_rows}
     from_l2 = sum(size / copies[axis] * l2_share[axis] for size, axis in zip(sizes.values(), plan.operands(loop).values(), strict=True))
     shared = (tensor, arithmetic * tiling.warpgroups, sum(sizes.values()) / c.sm_rate, from_l2 / c.l2_rate)
@@ -133,7 +139,7 @@ def microseconds(plan: Plan, shape: Shape, m: Number, c: Constants = H100) -> Nu
 
     lines = {"m": m * (1 if plan.offsets else shape.b), "n": shape.n * shape.b}
     traffic = sum(
-        lines[axis] * k * plan.buffer(name).dtype.bytes
+        lines[axis] * k * (plan.buffer(name).dtype.bits / 8)
         for loop, k in zip(plan.loops, shape.k, strict=True)
         for name, axis in plan.operands(loop).items()
     )

@@ -141,7 +141,8 @@ class Plan(NamedTuple):
         """The length of K in one stage: lines of 128 bytes, where the loop leaves the choice."""
         if not loop.linear:
             return loop.block
-        if all(self.buffer(name).dtype.bits == 8 for name in self.operands(loop)):
+        widths = {self.buffer(name).dtype.bits for name in self.operands(loop)}
+        if widths == {8} or 4 in widths:
             return PROMOTION_BLOCK * self.tiling.depth
         return PROMOTION_BLOCK // 2 * self.tiling.depth
 
@@ -151,7 +152,7 @@ class Plan(NamedTuple):
 
     def operand_bytes(self, loop: LoopPlan) -> dict[str, Number]:
         return {
-            name: self.tiling.extent(axis) * self.step(loop) * self.buffer(name).dtype.bytes
+            name: self.tiling.extent(axis) * self.step(loop) * self.buffer(name).dtype.bits // 8
             for name, axis in self.operands(loop).items()
         }
 
@@ -181,12 +182,20 @@ class Plan(NamedTuple):
         tiling = self.tiling
         need = tiling.accumulator_registers + np.minimum(tiling.cols, 32)
         for loop in self.loops:
-            operands = np.where(loop.in_place, self.step(loop), self.block(loop)) // 4 * tiling.row_passes * self.upcasts(loop)
+            if self.family == "hopper":
+                widened = np.where(loop.in_place, self.step(loop), self.block(loop)) * self.upcasts(loop)
+                operands = widened // 4 * tiling.row_passes
+            else:
+                operands = 32 + 16 * tiling.row_passes
             shapes = map(self.vector_shape, loop.vectors)
             per_column = sum(tiling.mma_cols // 8 * ((axis == tiling.col_axis) & (run == 1)) for axis, run, _ in shapes)
             live = loop.held * tiling.accumulator_registers + loop.scratch * tiling.mma_cols // 2
             need = np.maximum(need, live + operands + per_column)
         return need + 24
+
+    def register_limit(self) -> Number:
+        """Only on Hopper can the loaders give up registers."""
+        return self.tiling.most_registers if self.family == "hopper" else self.tiling.shared_registers
 
 
 class SharedMemory(NamedTuple):

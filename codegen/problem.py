@@ -40,7 +40,7 @@ def packed_along(axis: str, buffer: Buffer, layout: Layout) -> bool:
         and all(
             stride == 1
             if dim.axis == axis
-            else stride * buffer.dtype.bytes % 16 == 0 and (stride > 0 or dim.axis == "b")
+            else stride * buffer.dtype.bits % 128 == 0 and (stride > 0 or dim.axis == "b")
             for dim, stride in zip(buffer.dims, layout.strides, strict=True)
         )
     )

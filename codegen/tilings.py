@@ -10,7 +10,7 @@ from codegen.plan import GATHERING_WARPS, MAX_STAGES, WARP_ROWS, WARPGROUP_ROWS,
 from mma_support.architectures import architecture
 
 _SHAPES = ((64, 1), (128, 2), (192, 3), (256, 2))  # rows, and the warpgroups that share them
-_COLS = (8, *range(16, 257, 16))
+_COLS = (8, 24, 40, *range(16, 257, 16))
 _CLUSTERS = ((1, 1), (2, 1), (1, 2))
 _SPLITS = (1, 2, 3, 4, 6, 8)
 _HALF_SM_BYTES = 111 * 1024  # leaves room for a small kernel between two GEMMs
@@ -46,7 +46,7 @@ def _with_buffers(plan: Plan, config: Config) -> Tiling:
     """Spends shared memory on stages first, and what is left on staging the output."""
     tiling = plan.tiling._replace(staging=_LEAST_STAGING)
     capacity = architecture(plan.arch).shared_memory
-    capacity = np.where(tiling.blocks_per_sm == 1, capacity, min(capacity // 2, _HALF_SM_BYTES))
+    capacity = np.where(tiling.blocks_per_sm == 1, capacity, min(capacity // 2 - 1024, _HALF_SM_BYTES))
     empty = shared_memory(plan._replace(tiling=tiling))
     stage = np.maximum(empty.stage_bytes + GATHERING_WARPS * empty.step_vector_bytes, 1)
     stages = np.minimum((capacity - empty.total) // stage, MAX_STAGES)
@@ -64,7 +64,12 @@ def _suits_teams(plan: Plan) -> bool:
 def _rules(plan: Plan, upcast_axis: str | None, can_split: bool) -> Iterator[tuple[Number, str]]:
     """What must hold of a tiling, and what to say if it holds of none."""
     tiling = plan.tiling
-    yield upcast_axis in (None, tiling.row_axis), "an 8-bit operand of a mixed dot must be on the tensor cores' rows"
+    yield upcast_axis in (None, tiling.row_axis), "the narrower operand of a mixed dot must be on the atom's rows"
+    if plan.family == "warp":
+        yield (
+            (tiling.cluster == 1) & (tiling.teams == 1) & (tiling.mma_cols % 16 == 0),
+            "the warp kernels have no clusters, split of K or teams, and take columns in multiples of 16",
+        )
     yield (
         (tiling.rows * tiling.teams % (WARPGROUP_ROWS * tiling.warpgroups) == 0) & (tiling.rows <= 256) & (tiling.warpgroups <= 3),
         "a tile has up to 256 rows, in multiples of 64 for each of up to 3 warpgroups",
@@ -96,10 +101,10 @@ def _rules(plan: Plan, upcast_axis: str | None, can_split: bool) -> Iterator[tup
     )
     single = plan._replace(tiling=tiling._replace(col_passes=1))
     yield (
-        (plan.registers() <= tiling.most_registers)
+        (plan.registers() <= plan.register_limit())
         & (tiling.blocks_per_sm <= 2)
         & (tiling.warpgroups * tiling.blocks_per_sm <= 4)
-        & ((tiling.col_passes == 1) | (single.registers() > tiling.most_registers)),
+        & ((tiling.col_passes == 1) | (single.registers() > plan.register_limit())),
         "its accumulators do not fit in the registers",
     )
     shared = shared_memory(plan)

@@ -10,7 +10,7 @@ from cutlass import Int32, Int64, Uint32, cute
 from codegen.device import memory
 from codegen.device.control import Value
 from codegen.device.convert import decode
-from codegen.plan import SWIZZLE_BYTES, LoopPlan, Plan, SharedMemory, round_up, shared_memory
+from codegen.plan import SWIZZLE_BYTES, WARP_ROWS, WARPGROUP_ROWS, LoopPlan, Plan, SharedMemory, round_up, shared_memory
 from codegen.sizes import Sizes
 
 Position = Mapping[str, Value]  # along each of the axes b, m, n and k that matters
@@ -34,6 +34,20 @@ class Arguments(NamedTuple):
         position = plan.buffers.index(buffer)
         strides = zip(buffer.dims, self.sizes.strides[position], strict=True)
         return self.addresses[position], {dim.axis: stride for dim, stride in strides}
+
+
+def launch_grid(plan: Plan, kernel: Any, arguments: Arguments, *others: Any, **options: Any) -> None:
+    tiling = plan.tiling
+    kernel.set_name_prefix(f"cute_fp8_{plan.name}", remove_cutlass_symbol=True, keep_mangled_name=False)
+    kernel(arguments, *others).launch(
+        grid=[arguments.sizes.clusters * tiling.cluster, 1, 1],
+        block=[32 * (tiling.warps + 4), 1, 1],
+        cluster=[tiling.cluster, 1, 1] if tiling.cluster > 1 else None,
+        smem=int(shared_memory(plan).total),
+        min_blocks_per_mp=tiling.blocks_per_sm,
+        preferred_smem_carveout=100,
+        **options,
+    )
 
 
 def quotient(top: Value, bottom: Value) -> Value:
@@ -65,12 +79,22 @@ class Context:
         self.split_rank, place = divide(self.rank, self.tiling.multicast)
         self.cluster_col, self.cluster_row = divide(place, self.tiling.cluster_rows)
 
+    def first_row(self, row_pass: int) -> Value:
+        """Of the 16 in the tile that this warp multiplies in a pass."""
+        warpgroup, warp = divide(self.team_warp, 4)
+        return (warpgroup * self.tiling.row_passes + row_pass) * WARPGROUP_ROWS + warp * WARP_ROWS
+
+    def wait_for_predecessor(self) -> None:
+        """Needed before global memory is touched, if the kernel may start before the previous one has ended."""
+        if self.plan.family == "hopper":
+            cute.arch.griddepcontrol_wait()
+
     def address(self, name: str, position: Position) -> Value:
         """Of a buffer's element."""
         buffer = self.plan.buffer(name)
         start, strides = self.arguments.place(self.plan, name)
         offset = sum(Int64(quotient(position[axis], divisor)) * strides[axis] for axis, divisor in buffer.dims)
-        return start + offset * buffer.dtype.bytes
+        return start + (offset * buffer.dtype.bytes if buffer.dtype.bytes else offset >> 1)
 
     def fetch(self, address: Value, name: str, count: int = 1) -> list[Value]:
         """The values of `count` neighbouring elements of a buffer."""

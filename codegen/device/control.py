@@ -63,6 +63,8 @@ def loop(start: Value, stop: Value, step: Value = 1, *, unroll: int = 1) -> Iter
 
 def select(condition: Value, yes: Value, no: Value) -> Value:
     """`yes if condition else no`, without a branch. The result has the type of `yes`."""
+    if isinstance(condition, bool):
+        return yes if condition else type(yes)(no)
     return type(yes)(cutlass.select_(condition, yes, type(yes)(no)))
 
 

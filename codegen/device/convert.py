@@ -61,7 +61,7 @@ def decode(words: Sequence[Uint32], dtype: Format, count: int, software: bool, e
 
 
 def widen(pair: Uint32, source: DType, target: DType, software: bool) -> Uint32:
-    """The two E4M3, E5M2, I8 or U8 codes in the low 16 bits of `pair`, exactly, as packed F16 or BF16."""
+    """The two 8-bit codes in the low 16 bits of `pair`, or the two I4 that are all of it, as packed F16 or BF16."""
     half = target is DType.F16
     if source is DType.E5M2 and half:
         return _permute(pair, 0, 0x1404)
@@ -70,6 +70,10 @@ def widen(pair: Uint32, source: DType, target: DType, software: bool) -> Uint32:
     if source.is_float:
         return _widen_float(pair, source, target)
     one, no_addend = _twice(0x3C00 if half else 0x3F80), _twice(0x8000)
+    if source is DType.I4:  # with its sign flipped, a nibble under the exponent of 1024 or 128 adds 8 more than its value
+        offset = 0x6408 if half else 0x4308
+        biased = _one(Uint32, "lop3.b32 $0, $1, $2, $3, 0x6A;", pair * 0x1001, _twice(0xF), _twice(offset))
+        return _fma(biased, one, _twice(0x8000 | offset), target)
     if half:  # a byte under the exponent of 1024 reads as 1024 plus the byte
         biased, offset = (pair ^ 0x8080, 0xE480) if source is DType.I8 else (pair, 0xE400)
         return _fma(_permute(biased, 0x64, 0x4140), one, _twice(offset), target)

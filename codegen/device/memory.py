@@ -10,6 +10,7 @@ from cutlass.cute.nvgpu import warp
 from codegen.device.control import Value, ptx
 
 UNSIGNED = {1: cutlass.Uint8, 2: cutlass.Uint16, 4: Uint32, 8: cutlass.Uint64}
+LONGEST_LINE = 128  # bytes; a tile with longer lines is kept as several panels
 
 
 def pointer(kind: Any, address: Value, alignment: int) -> Any:

@@ -16,7 +16,7 @@ from codegen.device.control import Value, ptx, select, when
 from codegen.device.fragment import Fragment, element, elementwise
 from codegen.device.schedule import Work
 from codegen.device.vectors import Vectors
-from codegen.plan import WARP_ROWS, WARPGROUP_ROWS
+from codegen.plan import WARP_ROWS
 
 _COMBINE = {"sum": pointwise.add, "amax": pointwise.maximum, "amin": pointwise.minimum}
 _REDUCTION_BARRIER = 1
@@ -26,8 +26,7 @@ class Part:
     def __init__(self, context: Context, work: Work, row_pass: int, cols: range, lane: Value) -> None:
         self.context, self.tiling, self.work = context, context.tiling, work
         self.row_pass, self.cols, self.lane = row_pass, cols, lane  # `cols` steps by 8
-        warpgroup, warp = divide(context.team_warp, 4)
-        self.first_row = (warpgroup * self.tiling.row_passes + row_pass) * WARPGROUP_ROWS + warp * WARP_ROWS
+        self.first_row = context.first_row(row_pass)
         self.row, self.pair = self.first_row + (lane >> 2), (lane & 3) * 2
         self.fixed = {"b": work.origin["b"]}  # positions that the whole part shares
         self.vectors: Vectors | None = None

@@ -7,10 +7,15 @@ from cutlass import Int32, Int64, cute
 
 from codegen.device import memory
 from codegen.device.context import Context, divide
-from codegen.device.control import Value, Variable, loop, select, when
+from codegen.device.control import Value, Variable, loop, ptx, select, when
 from codegen.plan import GATHERING_WARPS, MAX_STAGES
 
 _RING_BARRIERS = 2 * (MAX_STAGES + GATHERING_WARPS + 2)
+# Older GPUs cannot sleep on a barrier.
+_POLL = """{.reg .pred done;
+again: mbarrier.test_wait.parity.shared.b64 done, [$0], $1;
+@!done nanosleep.u32 20;
+@!done bra again;}"""
 
 
 def _barrier(context: Context, number: Value) -> Any:
@@ -58,10 +63,16 @@ class Ring:
             cute.arch.mbarrier_init(self._empty(slot), tiling.warps // tiling.teams * self.sharers)
 
     def wait_until_empty(self) -> None:
-        cute.arch.mbarrier_wait(self._empty(self.slot), self._phase.get() ^ 1)
+        self._wait(self._empty(self.slot), self._phase.get() ^ 1)
 
     def wait_until_full(self, slot: Value | None = None) -> None:
-        cute.arch.mbarrier_wait(self.full(self.slot if slot is None else slot), self._phase.get())
+        self._wait(self.full(self.slot if slot is None else slot), self._phase.get())
+
+    def _wait(self, barrier: Any, phase: Value) -> None:
+        if self.context.plan.family == "hopper":
+            cute.arch.mbarrier_wait(barrier, phase)
+        else:
+            ptx(_POLL, Int32(barrier.toint()), phase)
 
     def laps(self, first: Value, last: Value) -> Iterator[Lap]:
         """Moves on by one slot for each of these steps, a lap at a time. The first and last laps may be partial."""
@@ -77,7 +88,19 @@ class Ring:
         sharer = context.split_rank * self.sharers + context.lane if self.sharers > 1 else None
         cute.arch.sync_warp()
         with when((context.lane < self.sharers) & condition):
-            cute.arch.mbarrier_arrive(self._empty(slot), sharer)
+            self._arrive(self._empty(slot), sharer)
+
+    def mark_full(self) -> None:
+        """One arrival for the warp: one for each lane would hold up every other use of barriers."""
+        cute.arch.sync_warp()
+        with when(self.context.lane == 0):
+            self._arrive(self.full(self.slot))
+
+    def _arrive(self, barrier: Any, sharer: Value = None) -> None:
+        if self.context.plan.family == "hopper":
+            cute.arch.mbarrier_arrive(barrier, sharer)
+        else:
+            ptx("{.reg .b64 state; mbarrier.arrive.shared.b64 state, [$0];}", Int32(barrier.toint()))
 
     def advance(self) -> None:
         wraps = self.slot == self.slots - 1
@@ -94,6 +117,11 @@ class Rings(NamedTuple):
     stages: Ring
     loop_vectors: Ring
     tile_vectors: Ring
+
+    def initialize(self, stage_fillers: int = 1) -> None:
+        self.stages.initialize(stage_fillers)
+        self.loop_vectors.initialize()
+        self.tile_vectors.initialize()
 
     @classmethod
     def of(cls, context: Context) -> "Rings":

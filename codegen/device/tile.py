@@ -4,7 +4,7 @@ import abc
 import collections
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from cutlass import Int32, cute
@@ -15,15 +15,31 @@ from codegen.device.control import Value
 from codegen.device.epilogue import BulkStores, EpiloguePart, epilogue_parts
 from codegen.device.fragment import Fragment
 from codegen.device.part import Accumulator, Part, new_sums
-from codegen.device.ring import Ring, Rings
+from codegen.device.ring import Lap, Ring, Rings
 from codegen.device.schedule import Work
 from codegen.device.vectors import Vectors
+from codegen.plan import LoopPlan
+from mma_support import Atom, find_atom
+
+Compute = Callable[["Tile"], None]
 
 
 class Multiplier(abc.ABC):
     """Runs one loop's dots on the tensor cores."""
 
     overlaps = False  # whether a step's products may still be running during the next step
+    unrolls = False  # whether it pays to unroll a whole lap of the stages
+
+    def __init__(self, context: Context, loop: LoopPlan) -> None:
+        self.context, self.loop = context, loop
+        self.block = int(context.plan.block(loop))
+
+    def oriented(self, left: str, right: str) -> tuple[str, str, Atom]:
+        """The operands of the rows and of the columns, and their atom."""
+        plan = self.context.plan
+        rows, cols = (right, left) if plan.tiling.swap else (left, right)
+        types = plan.buffer(rows).dtype, plan.buffer(cols).dtype
+        return rows, cols, find_atom(plan.arch, *types, plan.family, software_fp8=plan.software_fp8)
 
     @abc.abstractmethod
     def start(self, sums: Any, add: bool, part: "BlockPart", left: str, right: str) -> None:
@@ -70,7 +86,8 @@ class Block:
 
     def __init__(self, step: "Step", number: int) -> None:
         self.step, self.number, self.multiplier = step, number, step.multiplier
-        self.k = step.k + number * step.block
+        self.offset = number * step.block  # in the stage
+        self.k = step.k + self.offset
         self.products = collections.deque(Product(self.multiplier, sums, []) for sums in step.scratch)
         self.fragments: dict[Any, Any] = {}  # operands that the multiplier has loaded into registers
 
@@ -100,14 +117,14 @@ class Step:
         plan = tile.context.plan
         self.tile, self.position, self.loop = tile, position, plan.loops[position]
         self.multiplier, self.ring = tile.multipliers[position], tile.rings.stages
-        self.block = int(plan.block(self.loop))
-        self.blocks = int(plan.step(self.loop)) // self.block
+        self.length, self.block = int(plan.step(self.loop)), self.multiplier.block
+        self.blocks = self.length // self.block
         # Given fresh registers for each dot, the assembler overlaps the dots and spills.
         self.scratch = [new_sums(plan.tiling.mma_cols) for _ in range(self.loop.scratch)]
 
     def _blocks(self, step: Value, slot: Value) -> Iterator[Block]:
         self.ring.wait_until_full(slot)
-        self.slot, self.k = slot, step * (self.blocks * self.block)
+        self.slot, self.k = slot, step * self.length
         for number in range(self.blocks):
             yield Block(self, number)
         self.multiplier.finish(keep_running=self.multiplier.overlaps)
@@ -125,18 +142,25 @@ class Step:
         ring.release(previous.get(), last > first)
 
     def in_laps(self, first: Value, last: Value) -> Iterator[Block]:
-        """Whole laps are unrolled: beside busy tensor cores, each instruction of bookkeeping costs about 3 cycles."""
         ring, vector_ring = self.ring, self.tile.rings.loop_vectors
         for lap in ring.laps(first, last):
             with _holding(vector_ring, self.loop.vectors):
-                self.zero, self.vectors = Int32(lap.start < -ring.slots), Vectors(self.tile.context, vector_ring.slot, self.loop)
-                whole, partial = control.either(lap.high - lap.low == ring.slots)
-                for branch, slots in ((whole, range(ring.slots)), (partial, control.loop(lap.low, lap.high))):
-                    with branch:
-                        for slot in slots:
-                            yield from self._blocks(lap.start + slot, slot)
-                            ring.release(slot)
+                self.vectors = Vectors(self.tile.context, vector_ring.slot, self.loop)
+                for slot in self._slots(lap):
+                    yield from self._blocks(lap.start + slot, slot)
+                    ring.release(slot)
         self.tile.multiplied(self.position)
+
+    def _slots(self, lap: Lap) -> Iterator[Value]:
+        if not self.multiplier.unrolls:
+            yield from control.loop(lap.low, lap.high)
+            return
+        self.zero = Int32(lap.start < -self.ring.slots)
+        whole, partial = control.either(lap.high - lap.low == self.ring.slots)
+        with whole:
+            yield from range(self.ring.slots)
+        with partial:
+            yield from control.loop(lap.low, lap.high)
 
 
 def _passes(context: Context) -> Iterator[tuple[int, range]]:

@@ -4,11 +4,12 @@ They are gathered element by element, so they may have any strides and any align
 operands that are in flight, so each gathering warp fetches a whole lap of the stages at once, into a slot of its own.
 """
 
+import contextlib
 import functools
 import itertools
 import operator
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Int32, Int64, Uint32, cute
@@ -33,6 +34,13 @@ class Blocks(NamedTuple):
     final: Value = 0  # of K; it stands in for later ones, whose operands are zeros
 
 
+class Run(NamedTuple):
+    """The neighbouring elements that one copy brings: several of a block, or one of each of several blocks."""
+
+    values: int = 1
+    blocks: int = 1
+
+
 class Vectors:
     """One slot of vectors: the epilogue's, or a loop's for each block of one lap of the stages."""
 
@@ -52,10 +60,11 @@ class Vectors:
     def _address(self, name: str, block: Value, index: Value) -> Value:
         return self.start + 4 * index + (self.offsets[name] + block * (self.sizes[name] // self.blocks))
 
-    def _copies(self, name: str, work: Work, blocks: Blocks, values: int = 1) -> Iterator[tuple[Value, Value]]:
-        """The source and target of each run of `values` that this lane copies, inside a branch on its existence."""
+    def _copies(self, name: str, work: Work, blocks: Blocks, copied: Run) -> Iterator[tuple[Value, Value]]:
+        """The source and target of each run that this lane copies, inside a branch on its existence."""
         context, lane, size = self.context, control.fresh_lane(), self.sizes[name] // self.blocks
         buffer, (axis, run, count) = context.plan.buffer(name), context.plan.vector_shape(name)
+        values = copied.values
         k_stride = context.arguments.place(context.plan, name)[1].get("k", 0) * buffer.dtype.bytes
         # Where a block has few values, the lanes cover several blocks at a time.
         lanes = min(1 << (int(count) // values - 1).bit_length(), 32) if self.blocks > 1 else 32
@@ -68,64 +77,68 @@ class Vectors:
                 present = (position[axis] < work.end[axis]) & present
             line = context.address(name, position)
             source, target = line + Int64(blocks.start + own_block) * k_stride, self._address(name, own_block, index)
-            for block in range(0, self.blocks, 32 // lanes):
+            for block in range(0, self.blocks, 32 // lanes * copied.blocks):
                 number = blocks.start + own_block + block
                 exists = present & (Uint32(number - blocks.first) < Uint32(blocks.last - blocks.first))
                 if block + 32 // lanes > self.blocks:
                     exists &= own_block + block < self.blocks
                 if self.blocks > context.tiling.stages or buffer.divisor("k") not in (None, self.block):
-                    index_k = quotient(cute.math.min(number, blocks.final), (buffer.divisor("k") or 1) // self.block or 1)
-                    source = line + Int64(index_k) * k_stride
+                    number = cute.math.min(number, blocks.final - (copied.blocks - 1))
+                    source = line + Int64(quotient(number, (buffer.divisor("k") or 1) // self.block or 1)) * k_stride
                 with when(exists):
                     yield source, target + block * size
                 source += k_stride * (32 // lanes)
 
-    def _start_copies(self, name: str, work: Work, blocks: Blocks) -> None:
+    def _runs(self, name: str, work: Work, blocks: Blocks) -> Iterator[tuple[Value, Value, Run]]:
+        """The copies of `_copies`, in the longest runs that the buffer's strides turn out to allow."""
         plan = self.context.plan
-        size, (axis, _, count) = plan.buffer(name).dtype.bytes, plan.vector_shape(name)
-
-        def one_by_one() -> None:
-            for source, target in self._copies(name, work, blocks):
-                before = Int32(source) & 3 if size < 4 else Int32(0)
-                memory.copy_async(source - before, target, 4, before + size if size < 4 else None)
-
-        if not (axis and self.block and size == 4 and count > 32 and plan.buffer(name).divisor(axis) == 1):
-            one_by_one()
-            return
+        buffer, (axis, _, count) = plan.buffer(name), plan.vector_shape(name)
         address, strides = self.context.arguments.place(plan, name)
-        offsets = [address >> 2, Int64(work.origin[axis] | work.end[axis]), *(strides[other] for other in strides if other != axis)]
-        aligned, scattered = control.either((strides[axis] == 1) & (functools.reduce(operator.or_, offsets) & 3 == 0))
-        with aligned:
-            for source, target in self._copies(name, work, blocks, 4):
-                memory.copy_async(source, target, 16)
-        with scattered:
-            one_by_one()
+        ways: list[tuple[Any, Run]] = [(contextlib.nullcontext(), Run())]
+        if axis and self.block and count > 32 and buffer.divisor(axis) == 1:
+            along, blocks_in_step = None, self.blocks // self.context.tiling.stages
+            if buffer.dtype.bytes == 4:
+                along, run, counts = axis, Run(values=4), [address >> 2, Int64(work.origin[axis] | work.end[axis])]
+            elif buffer.dtype.bytes == 1 and buffer.divisor("k") == self.block and blocks_in_step % 4 == 0:
+                along, run, counts = "k", Run(blocks=4), [address, Int64(blocks.final + 1)]
+            if along:
+                counts += [stride for other, stride in strides.items() if other != along]
+                aligned = (strides[along] == 1) & (functools.reduce(operator.or_, counts) & 3 == 0)
+                ways = list(zip(control.either(aligned), (run, Run()), strict=True))
+        for branch, run in ways:
+            with branch:
+                for source, target in self._copies(name, work, blocks, run):
+                    yield source, target, run
 
     def fill(self, ring: Ring, work: Work, blocks: Blocks, waited: Variable) -> None:
         """Narrow elements arrive inside their aligned words, and are widened where they land."""
         plan = self.context.plan
-        with when(waited.get() == 0):
-            # The next kernel's early loads will soon fill memory's queues, so these must be in L2 by then.
-            for name in self.sizes:
-                for source, _ in self._copies(name, work, blocks):
-                    control.ptx("prefetch.global.L2 [$0];", source)
-            cute.arch.griddepcontrol_wait()
-            waited.set(1)
+        if plan.family == "hopper" and not plan.offsets:
+            with when(waited.get() == 0):
+                # The next kernel's early loads will soon fill memory's queues, so these must be in L2 by then.
+                for name in self.sizes:
+                    for source, _, _ in self._runs(name, work, blocks):
+                        control.ptx("prefetch.global.L2 [$0];", source)
+                self.context.wait_for_predecessor()
+                waited.set(1)
         ring.wait_until_empty()
         for name in self.sizes:
-            self._start_copies(name, work, blocks)
+            for source, target, run in self._runs(name, work, blocks):
+                size = plan.buffer(name).dtype.bytes * run.values * run.blocks
+                before = Int32(source) & 3 if size < 4 else Int32(0)
+                memory.copy_async(source - before, target, max(size, 4), before + size if size < 4 else None)
         cute.arch.cp_async_commit_group()
         cute.arch.cp_async_wait_group(0)
         for name in self.sizes:
             dtype = plan.buffer(name).dtype
-            for source, target in self._copies(name, work, blocks) if dtype.bytes < 4 else ():
-                bits = memory.read(Uint32, target)[0] >> (Uint32(source) & 3) * 8
-                (value,) = decode([bits & (1 << dtype.bits) - 1], dtype, 1, plan.software_fp8)
-                memory.write(target, [value if value.dtype.width == 32 else Int32(value)])
-        # One arrival for the warp: an arrival for each lane's copies would hold up every other use of barriers.
-        cute.arch.sync_warp()
-        with when(self.context.lane == 0):
-            cute.arch.mbarrier_arrive(ring.full(ring.slot))
+            for source, target, run in self._runs(name, work, blocks) if dtype.bytes < 4 else ():
+                (bits,) = memory.read(Uint32, target)
+                if run.blocks == 1:
+                    bits = bits >> (Uint32(source) & 3) * 8 & (1 << dtype.bits) - 1
+                for block, value in enumerate(decode([bits], dtype, run.blocks, plan.software_fp8)):
+                    cell = target + block * (self.sizes[name] // self.blocks)
+                    memory.write(cell, [value if value.dtype.width == 32 else Int32(value)])
+        ring.mark_full()
 
     def read(self, name: str, block: int, row: Value, pair: Value, cols: range) -> Fragment:
         """The values at the tile's rows `row` and `row + 8`, and columns `col + pair` and the next for each `col`."""
@@ -162,11 +175,18 @@ def _gather_loop(context: Context, rings: Rings, work: Work, position: int, gath
 
 
 def gather_vectors(context: Context, rings: Rings, gatherer: Value) -> None:
-    """The job of each gathering warp."""
+    """The job of each gathering warp. Other warps have a negative number, and do nothing here."""
     plan = context.plan
-    waited = Variable(Int32(plan.offsets is not None))  # for the previous kernel
+    if plan.vectors or plan.stages_vectors:
+        with when(gatherer >= 0 if plan.stages_vectors else gatherer == 0):
+            _gather(context, rings, gatherer)
+
+
+def _gather(context: Context, rings: Rings, gatherer: Value) -> None:
+    plan = context.plan
+    waited = Variable(Int32(0))  # for the previous kernel
     if plan.offsets:
-        cute.arch.griddepcontrol_wait()
+        context.wait_for_predecessor()
     for work in tiles(context):
         for position in range(len(plan.loops) if plan.stages_vectors else 0):
             _gather_loop(context, rings, work, position, gatherer, waited)

@@ -11,31 +11,27 @@ the early loads of `Loader`, and the successor is let start only after that wait
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 from cutlass import cute
 from cutlass.cute.nvgpu import cpasync
 
-from codegen.device.context import Arguments, Context, Position
+from codegen.device.context import Arguments, Context, Position, launch_grid
 from codegen.device.control import Value, either, when
 from codegen.device.epilogue import Chunk, part_widths
 from codegen.device.ring import Rings
 from codegen.device.schedule import tiles
-from codegen.device.tile import Multiplier, Tile
+from codegen.device.tile import Compute, Multiplier, Tile
 from codegen.device.vectors import gather_vectors
 from codegen.hopper.loader import Descriptions, Loader, describe_operands
 from codegen.hopper.split_k import SplitTile, initialize_exchange
 from codegen.hopper.teams import TeamTile, initialize_turns, team_tiles
 from codegen.hopper.tma import Box
 from codegen.hopper.wgmma import Wgmma
-from codegen.plan import Plan, shared_memory
-
-Compute = Callable[[Tile], None]
+from codegen.plan import Plan
 
 
 def launch(plan: Plan, compute: Compute, sizes: Value, addresses: list, scalars: list, early: Value, stream: Any) -> None:
-    tiling = plan.tiling
     arguments = Arguments.on_host(plan, sizes, addresses, scalars, early)
     outputs = [box.describe(plan, arguments, cpasync.CopyBulkTensorTileS2GOp()) for box in _output_boxes(plan).values()]
 
@@ -43,17 +39,7 @@ def launch(plan: Plan, compute: Compute, sizes: Value, addresses: list, scalars:
     def kernel(arguments: Arguments, operands: Descriptions, outputs: list) -> None:
         _run(Context(plan, arguments), compute, operands, outputs)
 
-    kernel.set_name_prefix(f"cute_fp8_{plan.name}", remove_cutlass_symbol=True, keep_mangled_name=False)
-    kernel(arguments, describe_operands(plan, arguments), outputs).launch(
-        grid=[arguments.sizes.clusters * tiling.cluster, 1, 1],
-        block=[32 * (tiling.warps + 4), 1, 1],
-        cluster=[tiling.cluster, 1, 1] if tiling.cluster > 1 else None,
-        smem=int(shared_memory(plan).total),
-        min_blocks_per_mp=tiling.blocks_per_sm,
-        preferred_smem_carveout=100,
-        use_pdl=True,
-        stream=stream,
-    )
+    launch_grid(plan, kernel, arguments, describe_operands(plan, arguments), outputs, use_pdl=True, stream=stream)
 
 
 def _output_boxes(plan: Plan) -> dict[tuple[str, Chunk], Box]:
@@ -70,8 +56,7 @@ def _run(context: Context, compute: Compute, operands: Descriptions, outputs: li
         for atom, _ in [*(described for loop in operands for described in loop), *outputs]:
             cpasync.prefetch_descriptor(atom)
     with when(helper == 1), cute.arch.elect_one():
-        for ring in rings:
-            ring.initialize()
+        rings.initialize()
         if tiling.split > 1:
             initialize_exchange(context)
         if tiling.teams > 1:
@@ -89,9 +74,7 @@ def _run(context: Context, compute: Compute, operands: Descriptions, outputs: li
             cute.arch.setmaxregister_decrease(int(tiling.loader_registers))
         with when(helper == 0):
             Loader(context, rings.stages, operands).run()
-        if plan.vectors or plan.stages_vectors:
-            with when((helper > 0) & (plan.stages_vectors or helper == 1)):
-                gather_vectors(context, rings, helper - 1)
+        gather_vectors(context, rings, helper - 1)
     with multiplies:
         if moves_registers:
             cute.arch.setmaxregister_increase(int(tiling.most_registers))

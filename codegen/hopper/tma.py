@@ -8,10 +8,10 @@ from cutlass.cute.nvgpu import cpasync, warpgroup
 from codegen.device import memory
 from codegen.device.context import Arguments, Context, Position
 from codegen.device.control import Value, select
+from codegen.device.memory import LONGEST_LINE
 from codegen.plan import Plan
 
 _SWIZZLES = {16: "K_INTER", 32: "K_SW32", 64: "K_SW64", 128: "K_SW128"}
-LONGEST_LINE = 128
 
 
 def box_tensor(kind: Any, address: Value, lines: int, length: int) -> Any:
@@ -35,20 +35,24 @@ class Box(NamedTuple):
     length: int
     sharers: int = 1  # thread blocks that each load a slice for all
 
+    def _units(self, plan: Plan) -> tuple[Any, int]:
+        """The type that is copied, and the log2 of the elements that are packed into one."""
+        size = plan.buffer(self.name).dtype.bytes
+        return memory.UNSIGNED[size or 1], int(size == 0)
+
     def describe(self, plan: Plan, arguments: Arguments, op: Any, k: Value = None) -> tuple[Any, Any]:
         """On the host: the copy's atom and its tensor of coordinates."""
-        sizes, size = arguments.sizes, plan.buffer(self.name).dtype.bytes
+        sizes, (kind, packed) = arguments.sizes, self._units(plan)
         address, strides = arguments.place(plan, self.name)
         extents = {"m": sizes.m, "n": sizes.n, "k": k}
-        shape = [extents[self.across], cute.math.max(extents[self.along], Int32(1))]
-        stride = [cute.assume(strides[self.across], divby=16 // size), 1]
+        shape = [extents[self.across], cute.math.max(extents[self.along] + packed >> packed, Int32(1))]
+        stride = [cute.assume(strides[self.across] >> packed, divby=128 // kind.width), 1]
         if "b" in strides:
             repeats = strides["b"] == 0
             shape.append(select(repeats, Int32(1), sizes.b))
-            stride.append(cute.assume(select(repeats, Int64(16), strides["b"]), divby=16 // size))
-        kind = memory.UNSIGNED[size]
+            stride.append(cute.assume(select(repeats, Int64(16), strides["b"] >> packed), divby=128 // kind.width))
         tensor = cute.make_tensor(memory.pointer(kind, address, 16), cute.make_layout(tuple(shape), stride=tuple(stride)))
-        box = (self.lines, self.length)
+        box = (self.lines, self.length >> packed)
         atom, coordinates = cpasync.make_tiled_tma_atom(op, tensor, _box_layout(kind, *box), box, self.sharers)
         return atom, coordinates
 
@@ -60,9 +64,10 @@ class Box(NamedTuple):
         _, strides = context.arguments.place(context.plan, self.name)
         if "b" in strides:
             coordinates = coordinates[None, None, select(strides["b"] == 0, Int32(0), origin["b"])]
-        moved = cute.domain_offset((origin[self.across], origin[self.along]), coordinates)
-        outside = cute.local_tile(moved, (self.lines, self.length), (0, 0))
-        inside = box_tensor(memory.UNSIGNED[context.plan.buffer(self.name).dtype.bytes], address, self.lines, self.length)
+        kind, packed = self._units(context.plan)
+        moved = cute.domain_offset((origin[self.across], origin[self.along] >> packed), coordinates)
+        outside = cute.local_tile(moved, (self.lines, self.length >> packed), (0, 0))
+        inside = box_tensor(kind, address, self.lines, self.length >> packed)
         boxes = (cute.group_modes(tensor, 0, 2) for tensor in (inside, outside))
         inside, outside = cpasync.tma_partition(atom, sharer, cute.make_layout(self.sharers), *boxes)
         return inside, outside

@@ -3,45 +3,39 @@
 from typing import Any
 
 import cutlass
-from cutlass import Int64, Uint32, cute
+from cutlass import Int64, cute
 from cutlass.cute.nvgpu import tcgen05, warpgroup
 
-from codegen.device import memory
 from codegen.device.atoms import make_op
 from codegen.device.context import Context, quotient
-from codegen.device.control import ptx
-from codegen.device.convert import widen
-from codegen.device.fragment import element
+from codegen.device.operands import operand_registers, widened_rows
 from codegen.device.tile import BlockPart, Multiplier
-from codegen.hopper.tma import LONGEST_LINE, box_tensor
+from codegen.hopper.tma import box_tensor
 from codegen.plan import LoopPlan
-from mma_support import Atom, find_atom
+from mma_support import Atom
 
 _DESCRIPTOR_UNIT = 16  # bytes
+_BUSY_COLS = 96
 
 
 class Wgmma(Multiplier):
     def __init__(self, context: Context, loop: LoopPlan) -> None:
-        self.context, self.loop = context, loop
-        self.step, self.block = int(context.plan.step(loop)), int(context.plan.block(loop))
+        super().__init__(context, loop)
         # An operand in registers must stay there until its product is done.
         self.overlaps = loop.in_place and not context.plan.upcasts(loop) and not loop.vectors
+        # Beside busy tensor cores, each instruction of bookkeeping costs about 3 cycles.
+        self.unrolls = context.tiling.cols >= _BUSY_COLS and not context.plan.upcasts(loop)
         self.uncommitted = self.running = False
         self.descriptors: dict[str, Any] = {}  # in the first stage, by pass and by instruction
         tiling = context.tiling
         for dot in loop.dots:
-            rows, cols, atom = self._oriented(*dot)
+            rows, cols, atom = self.oriented(*dot)
             mma = self._mma(atom, False)
             self.descriptors[cols] = mma.make_fragment_B(mma.get_slice(0).partition_B(self._box(cols, tiling.cols)))
             if not self._in_registers(rows, atom):
                 every = mma.make_fragment_A(mma.get_slice(0).partition_A(self._box(rows, tiling.rows)))
                 first = quotient(context.team_warp, 4) * tiling.row_passes
                 self.descriptors[rows] = cute.make_tensor(every[None, first, None].iterator, every.layout)
-
-    def _oriented(self, left: str, right: str) -> tuple[str, str, Atom]:
-        plan = self.context.plan
-        rows, cols = (right, left) if plan.tiling.swap else (left, right)
-        return rows, cols, find_atom(plan.arch, plan.buffer(rows).dtype, plan.buffer(cols).dtype, plan.family)
 
     def _in_registers(self, rows: str, atom: Atom) -> bool:
         return self.context.plan.buffer(rows).dtype is not atom.a
@@ -51,7 +45,7 @@ class Wgmma(Multiplier):
 
     def _box(self, name: str, lines: int) -> Any:
         kind = getattr(cutlass, self.context.plan.buffer(name).dtype.cutlass_name)
-        return box_tensor(kind, self.context.operand(self.loop, name), lines, self.step)
+        return box_tensor(kind, self.context.operand(self.loop, name), lines, int(self.context.plan.step(self.loop)))
 
     def _descriptors(self, part: BlockPart, name: str) -> Any:
         """Those of the part's stage. Stepped as 64-bit integers, they take one instruction each instead of two."""
@@ -60,37 +54,18 @@ class Wgmma(Multiplier):
         start += Int64(step.slot * (self.context.shared.stage_bytes // _DESCRIPTOR_UNIT))
         return cute.make_tensor(tcgen05.int_to_smem_descriptor(start), first.layout)
 
-    def _load_rows(self, part: BlockPart, name: str, atom: Atom, k: int) -> Any:
-        """One instruction's share of an 8-bit operand, widened to the atom's type."""
-        context, dtype = self.context, self.context.plan.buffer(name).dtype
-        line = min(self.step, LONGEST_LINE)
-        panel, column = divmod(k, line)
-        start = context.operand(self.loop, name) + (memory.swizzled(part.row * line + part.pair, line) ^ column)
-        start += part.block.step.slot * context.shared.stage_bytes
-        offsets = [(panel * context.tiling.rows + row) * line + byte for byte in (0, 8) for row in (0, 8)]
-        pairs = [memory.read_bits(start + offset, 2)[0] for offset in offsets]
-        words = [widen(pair, dtype, atom.a, context.plan.software_fp8) for pair in pairs]
-        if part.powers:
-            # The top half of an FP32 power of two is the same number in BF16.
-            factors = [cute.arch.prmt(element(part.powers, row, 0).bitcast(Uint32), 0, 0x3232) for row in (0, 1, 0, 1)]
-            words = [
-                ptx("mul.bf16x2 $0, $1, $2;", word, Uint32(factor), returns=(Uint32,), pure=True)[0]
-                for word, factor in zip(words, factors, strict=True)
-            ]
-        kind = getattr(cutlass, atom.a.cutlass_name)
-        return cute.make_tensor(cute.recast_ptr(memory.registers(words).iterator, dtype=kind), cute.make_layout(((2, 2, 2),)))
-
     def start(self, sums: Any, add: bool, part: BlockPart, left: str, right: str) -> None:
-        rows, cols, atom = self._oriented(left, right)
+        rows, cols, atom = self.oriented(left, right)
         block, in_registers = part.block, self._in_registers(rows, atom)
-        instructions = [k // atom.k for k in range(block.number * self.block, (block.number + 1) * self.block, atom.k)]
+        instructions = [k // atom.k for k in range(block.offset, block.offset + self.block, atom.k)]
         if not in_registers:
             descriptors = self._descriptors(part, rows)
             row_operands = [descriptors[None, part.row_pass, i] for i in instructions]
         else:
             key = rows, part.row_pass, atom.a, id(part.powers)
             if key not in block.fragments:
-                block.fragments[key] = [self._load_rows(part, rows, atom, i * atom.k) for i in instructions], part.powers
+                words = [widened_rows(part, rows, atom.a, i * atom.k, part.powers) for i in instructions]
+                block.fragments[key] = [operand_registers(each, atom.a) for each in words], part.powers
             row_operands, _ = block.fragments[key]
 
         mma, descriptors = self._mma(atom, in_registers), self._descriptors(part, cols)

@@ -24,6 +24,8 @@ _SHORTEST_BLOCK = 32  # the tensor cores sum this many positions of K at once
 def check_matrix(name: str, x: Any) -> None:
     if not isinstance(x, ScaledTensor):
         require_tensor(name, x)
+        if x.dtype == torch.int4:
+            raise TypeError(f"{name} is a plain int4 tensor; pass quantize(..., dtype=torch.int4), or see from_int4")
     if len(x.shape) < 2:
         raise ValueError(f"{name} needs at least two axes, but has shape {tuple(x.shape)}")
 
@@ -39,6 +41,11 @@ def check_scaling_along_k(name: str, x: AnyTensor, k_axis: int, fast_accum: bool
             f"{name} has {x.scaling!r} scaling, so its scale changes every {depth} position(s) along K and cannot be "
             f'taken out of the sum. Quantize it with {usable}, (128, 128) or "tensor" scaling'
             + ("; for an (N, K) weight w, pass quantize(w, ...).T" if k_axis == -2 else "")
+        )
+    if x.packing is not None and x.packing.along_rows != (k_axis == -2):
+        raise BackendUnsupported(
+            f"{name} has INT4 codes that are not packed along K; quantize the (N, K) weight w, and pass "
+            + ("w.T" if k_axis == -2 else "that")
         )
     if depth and fast_accum:
         raise ValueError(

@@ -67,6 +67,8 @@ def seed_tensor(seed: Seed, rounding: str, device: torch.device) -> torch.Tensor
 def _checked_rounding(source: torch.dtype, dtype: torch.dtype, saturate: bool, rounding: str | None) -> str:
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}")
+    if torch.int4 in (source, dtype):
+        raise TypeError("int4 codes are packed in a ScaledTensor; use quantize and dequantize")
     format_of(source)
     if dtype not in FLOAT8:
         if source not in FLOAT8:

@@ -95,6 +95,13 @@ def rehearsal(gpu: Target) -> Iterator[set[str]]:
         _rehearsal.reset(token)
 
 
+def family(device: torch.device) -> str | None:
+    """The family of the kernels that tensors on `device` run, or that meta tensors rehearse."""
+    rehearsed = _rehearsal.get() if device.type == "meta" else None
+    gpu = target(device) if device.type == "cuda" else rehearsed and rehearsed[0]
+    return (gpu.family or architecture(gpu.arch).families[0]) if gpu else None
+
+
 def rehearse(source_for: Callable[[Target], str]) -> None:
     """Takes the place of a launch on meta tensors. Outside a `rehearsal` it does nothing."""
     if current := _rehearsal.get():

@@ -11,6 +11,7 @@ from codegen.config import Config
 from cute_fp8 import arguments, kernels, ops, plans
 from cute_fp8.arguments import AnyTensor
 from cute_fp8.conversion import require_tensor
+from cute_fp8.mxfp8 import bind_product
 from cute_fp8.plans import describe, find, remember
 
 
@@ -60,7 +61,9 @@ def _plan(options: tuple[Any, ...], a: AnyTensor, b: AnyTensor, offs: Tensor, bi
     if arguments.wants_gradient(a, b, bias, out):
         return functools.partial(_through_operator, options)
     chosen = {"fast_accum": fast_accum, "batch_invariant": batch_invariant, "config": config}
-    plan = plans.bind(kernels.grouped_gemm, a, b, offs, bias, out, activation=activation, out_dtype=out_dtype, **chosen)
+    plan = bind_product(
+        kernels.grouped_gemm, a, b, offs, bias, out, activation=activation, out_dtype=out_dtype, **chosen
+    )
     return plans.writing_to_out(plan, a, b, offs, bias, out)
 
 
@@ -71,7 +74,7 @@ def _through_operator(
     return ops.into(out, _operator(*ops.flatten(a), *ops.flatten(b), offs, bias, *flat), "grouped_gemm")
 
 
-def _fake(a: Tensor, _a_scale: Any, _a_block: Any, b: Tensor, *rest: Any) -> Tensor:
+def _fake(a: Tensor, _a_scale: Any, _a_form: Any, b: Tensor, *rest: Any) -> Tensor:
     *_, out_dtype, _fast_accum, _batch_invariant, _config = rest
     return a.new_empty((a.size(0), b.size(-1)), dtype=out_dtype)
 

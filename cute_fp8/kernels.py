@@ -16,6 +16,7 @@ from torch import Tensor
 import cute_fp8.language as cl
 from codegen.formats.passes import dense_strides
 from cute_fp8.conversion import k_major
+from cute_fp8.packing import Packing
 from cute_fp8.quantization import dynamic_scale
 
 ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
@@ -27,7 +28,7 @@ ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
 }
 HIDDEN_BLOCK = (1, 128)  # the scaling that `gated` can quantize its output to
 
-Matrix = Tensor | tuple[Tensor, Tensor, tuple[int, int]]  # plain, or the data, scale and block of a ScaledTensor
+Matrix = Tensor | tuple[Tensor, Tensor, tuple[int, int], Packing | None]  # plain, or the parts of a ScaledTensor
 Batch = tuple[Any, ...]  # the index of a tile's batch or group, if there is one
 
 
@@ -38,9 +39,13 @@ class Operand(NamedTuple):
     scale: Tensor | None = None  # has the data's axes, or none if it is one for all
     lines: int = 0  # how many lines share a scale, with 0 for all
     depth: int = 0  # how many positions of K share a scale, with 0 for all
+    packed: int | None = None  # K, if the data holds INT4 codes
 
     def map(self, function: Callable[[Any], Any]) -> "Operand":
-        return Operand(function(self.data), function(self.scale), self.lines, self.depth)
+        return self._replace(data=function(self.data), scale=function(self.scale))
+
+    def codes(self) -> Any:
+        return self.data if self.packed is None else cl.int4(self.data, self.packed)
 
 
 def gemm(
@@ -117,16 +122,16 @@ def gated(
             cl.store(out_scale, (i, j.id), scale)
             values = values * torch.reciprocal(scale.float())[:, None]
         out[i, j] = values
-    return hidden if scale_dtype is None else (hidden, scales, HIDDEN_BLOCK)
+    return hidden if scale_dtype is None else (hidden, scales, HIDDEN_BLOCK, None)
 
 
 def _products(left: Operand, rights: Sequence[Operand], at: Batch, i: cl.Tile, j: cl.Tile) -> list[Any]:
     """One tile of the real values of `left` times each of `rights`."""
     block = math.gcd(left.depth, *(right.depth for right in rights))
     sums = [cl.zeros([i, j]) for _ in rights]
-    for k in cl.tile(left.data.size(-1), block_size=block or None):
+    for k in cl.tile(left.codes().size(-1), block_size=block or None):
         for n, right in enumerate(rights):
-            a, b = left.data, right.data.mT
+            a, b = left.codes(), right.codes().mT
             product = cl.dot(a[_index(a, at, i, k)], b[_index(b, at, k, j)])
             if scales := _scales(left, right, at, i, j, k, block):
                 product = product * functools.reduce(torch.mul, scales)  # one fused multiply-add for each element
@@ -178,10 +183,11 @@ def _tiles(shape: Sequence[int]) -> Iterator[tuple[Batch, cl.Tile, cl.Tile]]:
 def _operand(x: Matrix, transpose: bool = False) -> Operand:
     if isinstance(x, Tensor):
         return Operand(x.mT if transpose else x)
-    data, scale, block = x
+    data, scale, block, packing = x
+    packed = None if packing is None else packing.length
     if block == (0, 0) and scale.numel() == 1:
-        return Operand(data.mT if transpose else data, scale.view(()))
-    return Operand(data.mT, scale.mT, *block[::-1]) if transpose else Operand(data, scale, *block)
+        return Operand(data.mT if transpose else data, scale.view(()), packed=packed)
+    return Operand(data.mT, scale.mT, *block[::-1], packed) if transpose else Operand(data, scale, *block, packed)
 
 
 def _is_matrix(x: Tensor | None) -> bool:

@@ -12,6 +12,7 @@ from torch.compiler import is_compiling
 from cute_fp8 import autograd, kernels, ops, plans
 from cute_fp8.arguments import AnyTensor, wants_gradient
 from cute_fp8.layer_options import E4M3, Options, check_gated_mlp, check_linear
+from cute_fp8.mxfp8 import bind_product
 from cute_fp8.plans import Plan, describe, find, remember
 from cute_fp8.quantization import bind_quantize
 from cute_fp8.scaled_tensor import ScaledTensor
@@ -136,8 +137,9 @@ def _plan_gated_mlp(*tensors: Any, options: Options) -> Plan:
     dtype = options.out_dtype(x)
     fused = not options.weight_only and options.scaling_of_input(down, hidden_scale) == kernels.HIDDEN_BLOCK
     first_products = functools.partial(
-        plans.bind,
+        bind_product,
         kernels.gated,
+        k_axis=-1,
         activation=options.activation,
         dtype=E4M3 if fused else dtype,
         scale_dtype=options.scale_dtype(down) if fused else None,
@@ -169,8 +171,9 @@ def _quantizer(weight: ScaledTensor, scale: Any, dtype: torch.dtype, options: Op
 
 def _last_product(activation: str | None, dtype: torch.dtype, options: Options) -> Callable[..., Plan]:
     return functools.partial(
-        plans.bind,
+        bind_product,
         kernels.gemm,
+        k_axis=-1,
         activation=activation,
         out_dtype=dtype,
         b_is_weight=True,
@@ -223,9 +226,9 @@ _OPTIONS = (
     f"Tensor x, {ops.matrix('weight')}, Tensor? bias, Tensor? residual, Tensor? input_scale, {_OPTIONS}",
     _fake,
 )
-def _linear_operator(x: Tensor, data: Tensor, scale: Tensor, block: list[int], *rest: Any) -> Tensor:
+def _linear_operator(x: Tensor, data: Tensor, scale: Tensor, form: list[int], *rest: Any) -> Tensor:
     bias, residual, input_scale, *options = rest
-    return _linear(x, ops.unflatten(data, scale, block), bias, residual, input_scale, _unflatten(*options))
+    return _linear(x, ops.unflatten(data, scale, form), bias, residual, input_scale, _unflatten(*options))
 
 
 @ops.define(

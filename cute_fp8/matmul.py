@@ -10,6 +10,7 @@ from torch.compiler import is_compiling
 from codegen.config import Config
 from cute_fp8 import arguments, kernels, ops, plans
 from cute_fp8.arguments import AnyTensor
+from cute_fp8.mxfp8 import bind_product
 from cute_fp8.plans import describe, find, remember
 
 
@@ -64,7 +65,7 @@ def _plan(options: tuple[Any, ...], a: AnyTensor, b: AnyTensor, bias: Any, resid
     arguments.check_out(out, shape, a.device)
     if arguments.wants_gradient(a, b, bias, residual, out):
         return functools.partial(_through_operator, options)
-    plan = plans.bind(
+    plan = bind_product(
         kernels.gemm,
         *(a, b, bias, residual, out),
         activation=activation,
@@ -83,7 +84,7 @@ def _through_operator(
     return ops.into(out, _operator(*ops.flatten(a), *ops.flatten(b), bias, residual, *flat), "gemm")
 
 
-def _fake(a: Tensor, _a_scale: Any, _a_block: Any, b: Tensor, *rest: Any) -> Tensor:
+def _fake(a: Tensor, _a_scale: Any, _a_form: Any, b: Tensor, *rest: Any) -> Tensor:
     *_, out_dtype, _fast_accum, _batch_invariant, _config = rest
     batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     return a.new_empty((*batch, a.size(-2), b.size(-1)), dtype=out_dtype)

@@ -1,8 +1,9 @@
 """What the `torch.library` operators share. Calls go through them only when compiled, or recorded by autograd.
 
-An operator takes tensors and flat lists, so a ScaledTensor travels as its data, its scale and its block.
+An operator takes tensors and flat lists, so a ScaledTensor travels as its data, its scale, and its block and packing.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from codegen.config import Config
 from cute_fp8.arguments import AnyTensor, check_out, output_dtype, wants_gradient
+from cute_fp8.dequantization import flatten_form, unflatten_form
 from cute_fp8.scaled_tensor import ScaledTensor
 from cute_fp8.scaling import Scaling
 
@@ -20,21 +22,22 @@ _NO_GRADIENT = "cute_fp8.{} has no gradient; train through cute_fp8.linear, or c
 
 
 def scaling_of(block: Sequence[int]) -> Scaling:
-    rows, columns = block
+    rows, columns = map(operator.index, block)  # in a fake kernel they may be symbols
     return _NAMED.get((rows, columns), (rows, columns))
 
 
 def matrix(name: str) -> str:
     """The part of a schema that `flatten` fills."""
-    return f"Tensor {name}, Tensor? {name}_scale, SymInt[] {name}_block"
+    return f"Tensor {name}, Tensor? {name}_scale, SymInt[] {name}_form"
 
 
 def flatten(x: AnyTensor) -> tuple[Tensor, Tensor | None, list[int]]:
-    return (x.data, x.scale, list(x.block)) if isinstance(x, ScaledTensor) else (x, None, [0, 0])
+    return (x.data, x.scale, flatten_form(x.block, x.packing)) if isinstance(x, ScaledTensor) else (x, None, [0, 0])
 
 
-def unflatten(data: Tensor, scale: Tensor | None, block: Sequence[int]) -> AnyTensor:
-    return data if scale is None else ScaledTensor._unchecked(data, scale, scaling_of(block))
+def unflatten(data: Tensor, scale: Tensor | None, form: Sequence[int]) -> AnyTensor:
+    block, packing = unflatten_form(form)
+    return data if scale is None else ScaledTensor._unchecked(data, scale, scaling_of(block), packing)
 
 
 def flatten_options(options: tuple[Any, ...], out: Tensor | None) -> tuple[Any, ...]:
@@ -74,10 +77,10 @@ def define(name: str, parameters: str, fake: Callable[..., Tensor]) -> Callable[
 
     def register(function: Callable[..., Tensor]) -> Any:
         schema = f"({parameters}) -> Tensor"
-        operator = torch.library.custom_op(f"cute_fp8::{name}", function, mutates_args=(), schema=schema)
-        operator.register_fake(fake)
-        operator.register_autograd(backward, setup_context=remember_shapes)
-        return operator
+        made = torch.library.custom_op(f"cute_fp8::{name}", function, mutates_args=(), schema=schema)
+        made.register_fake(fake)
+        made.register_autograd(backward, setup_context=remember_shapes)
+        return made
 
     return register
 

@@ -57,7 +57,8 @@ def bind(
     @kernel(backend="cute", config=config, fast_accum=fast_accum, batch_invariant=batch_invariant)
     @functools.wraps(function)
     def specialized(*args: Any) -> Any:
-        return function(*[(x.data, x.scale, x.block) if isinstance(x, ScaledTensor) else x for x in args], **constants)
+        parts = [(x.data, x.scale, x.block, x.packing) if isinstance(x, ScaledTensor) else x for x in args]
+        return function(*parts, **constants)
 
     return specialized.bind(*map(_distinct, args))
 
@@ -65,7 +66,7 @@ def bind(
 def _distinct(x: Any) -> Any:
     """A trace reads a tensor that is passed twice from one place, and later calls may pass two."""
     if isinstance(x, ScaledTensor):
-        return ScaledTensor._unchecked(x.data.detach(), x.scale.detach(), x.scaling)
+        return ScaledTensor._unchecked(x.data.detach(), x.scale.detach(), x.scaling, x.packing)
     if isinstance(x, tuple):
         return tuple(map(_distinct, x))
     return x.detach() if isinstance(x, torch.Tensor) else x

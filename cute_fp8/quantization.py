@@ -1,4 +1,4 @@
-"""Quantization to 8 bits. Every path follows one formula:
+"""Quantization to 8 or 4 bits. Every path follows one formula:
 
 scale = dynamic_scale(amax(abs(block)))
 code = cast(x * reciprocal(scale))
@@ -16,6 +16,7 @@ from codegen.formats.passes import Result, Shape, View, block_counts, dense_stri
 from codegen.formats.tiling import Block, Output
 from cute_fp8.casting import Seed, check_rounding, seed_tensor
 from cute_fp8.conversion import PLANS_KEPT, Allocation, Conversion, Facts, as_matrix, facts, k_major, require_tensor
+from cute_fp8.packing import Packing, pack, packing_for
 from cute_fp8.rounding import convert, format_of
 from cute_fp8.scaled_tensor import ScaledTensor, signature_of
 from cute_fp8.scaling import (
@@ -29,7 +30,7 @@ from cute_fp8.scaling import (
     transposed,
 )
 
-_CODE_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8)
+_CODE_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8, torch.int4)
 _DYNAMIC_SIDES = (0, 1, 2, 4, 8, 16, 32, 64, 128)
 
 
@@ -43,7 +44,7 @@ def quantize(
     rounding: str = "nearest",
     seed: Seed = None,
 ) -> ScaledTensor:
-    """`x` in E4M3, E5M2 or int8, with a scale for the "tensor", each "row", each "column", or each block.
+    """`x` in E4M3, E5M2, int8 or packed int4, with a scale for the "tensor", each "row", each "column", or each block.
 
     The scales map each block's largest magnitude to the largest code, unless `scale` gives them. (1, 32) blocks with
     `scale_dtype=torch.float8_e8m0fnu` are MXFP8. `rounding` and `seed` are as for `cast`.
@@ -57,7 +58,9 @@ def quantize(
         scale = _given_scale(scale, x, scaling, scale_dtype)
         scale_dtype = scale.dtype
     data, *made = _run(x, _flat([_request(scaling)]), dtype, scale, scale_dtype, rounding, key)
-    return ScaledTensor._unchecked(data, made[0] if scale is None else scale, scaling)
+    return ScaledTensor._unchecked(
+        data, made[0] if scale is None else scale, scaling, _packing(x.shape, scaling, dtype)
+    )
 
 
 def quantize_with_transpose(
@@ -82,8 +85,8 @@ def quantize_with_transpose(
     rows, columns, along_rows = _request(second)
     requests = _flat([_request(first), (columns, rows, 1 - along_rows)])
     made = _run(x, requests, dtype, None, scale_dtype, rounding, seed_tensor(seed, rounding, x.device))
-    other = ScaledTensor._unchecked(made[2], made[3], transposed(second))
-    return ScaledTensor._unchecked(made[0], made[1], first), other.T
+    other = ScaledTensor._unchecked(made[2], made[3], transposed(second), packing_for(x.shape, dtype, not along_rows))
+    return ScaledTensor._unchecked(made[0], made[1], first, _packing(x.shape, first, dtype)), other.T
 
 
 def bind_quantize(
@@ -101,15 +104,15 @@ def bind_quantize(
     scaling = _check(x, scaling, dtype, scale_dtype, "nearest", dynamic=scale is None)
     if x.is_cpu or x.numel() == 0:
         return lambda x, scale=None: quantize(x, scaling, dtype=dtype, scale=scale, scale_dtype=scale_dtype)
-    requests, wrap = _flat([_request(scaling)]), ScaledTensor._unchecked
+    requests, packing, wrap = _flat([_request(scaling)]), _packing(x.shape, scaling, dtype), ScaledTensor._unchecked
     if scale is None:
         plan = _plan(facts(x), requests, dtype, None, scale_dtype, "nearest")
         data, scales = _allocations(x.shape, _requests(requests)[0], dtype, scale_dtype)
-        signature = signature_of((*data, x.device, True), (*scales, x.device, True), scaling)
+        signature = signature_of((*data, x.device, True), (*scales, x.device, True), scaling, packing)
 
         def dynamic(x: torch.Tensor, scale: None = None) -> ScaledTensor:
             data, scales = plan(x)
-            return wrap(data, scales, scaling, signature)
+            return wrap(data, scales, scaling, packing, signature)
 
         return dynamic
     shaped = _given_scale(scale, x, scaling, scale_dtype)
@@ -117,7 +120,7 @@ def bind_quantize(
     layout = None if shaped.shape == scale.shape else (shaped.shape, shaped.stride())
 
     def static(x: torch.Tensor, scale: torch.Tensor) -> ScaledTensor:
-        return wrap(plan(x, scale)[0], scale.as_strided(*layout) if layout else scale, scaling)
+        return wrap(plan(x, scale)[0], scale.as_strided(*layout) if layout else scale, scaling, packing)
 
     return static
 
@@ -142,6 +145,10 @@ def _request(scaling: Scaling) -> tuple[int, int, int]:
     return rows, columns, int(scaling == "column" or rows > columns > 0)
 
 
+def _packing(shape: Shape, scaling: Scaling, dtype: torch.dtype) -> Packing | None:
+    return packing_for(shape, dtype, bool(_request(scaling)[2]))
+
+
 def _flat(requests: Sequence[tuple[int, int, int]]) -> tuple[int, ...]:
     """Operators take only flat lists."""
     return sum(requests, ())
@@ -158,7 +165,9 @@ def _check(
     if not x.is_floating_point():
         raise TypeError(f"x must hold floating-point numbers, not {x.dtype}")
     if dtype not in _CODE_DTYPES:
-        raise TypeError(f"dtype must be float8_e4m3fn, float8_e5m2 or int8, not {dtype}")
+        raise TypeError(f"dtype must be float8_e4m3fn, float8_e5m2, int8 or int4, not {dtype}")
+    if dtype == torch.int4 and x.dim() < 2:
+        raise ValueError(f"int4 codes are packed along one of two axes, but x has shape {tuple(x.shape)}")
     if scale_dtype not in SCALE_DTYPES:
         raise TypeError(f"scale_dtype must be float32, bfloat16, float16 or float8_e8m0fnu, not {scale_dtype}")
     if rounding != "nearest":
@@ -177,7 +186,7 @@ def _given_scale(scale: torch.Tensor | float, x: torch.Tensor, scaling: Scaling,
                 f'a number can only be a float32 "tensor" scale; for {scaling!r} and {dtype} pass a tensor'
             )
         return torch.full((), scale, dtype=torch.float32, device=x.device)
-    scale = check_scale(scale, x, scaling)
+    scale = check_scale(scale, x.shape, x.device, scaling)
     if dtype not in (torch.float32, scale.dtype):
         raise ValueError(f"scale_dtype is {dtype}, but the given scale is {scale.dtype}")
     return scale.detach() if scale.requires_grad else scale
@@ -190,7 +199,9 @@ def _allocations(
 
     Those of MXFP8 lie along K instead, as checkpoints store them.
     """
-    data = k_major(shape, dtype, request.along_rows)
+    packing = packing_for(shape, dtype, request.along_rows)
+    stored = (shape, dtype) if packing is None else (packing.stored_shape(shape), torch.uint8)
+    data = k_major(*stored, request.along_rows)
     if request.block == (0, 0):
         return data, Allocation((), (), scale_dtype)
     counts = block_counts(shape, request.block)
@@ -229,13 +240,15 @@ def _quantize(
         plan = _plan(facts(x), tuple(requests), dtype, None if scale is None else scale.stride(), scale_dtype, rounding)
         return plan(x, *[tensor for tensor in (scale, seed) if tensor is not None])
     values, made = x.detach().float(), []
-    for block, _ in _requests(requests):
+    for block, along_rows in _requests(requests):
         if scale is None:
             scales = convert(dynamic_scale(_amax(values, block), dtype, scale_dtype), scale_dtype, saturate=False)
             factor = scales.float().reciprocal()
         else:
             factor = torch.where(scale.float().abs() < SMALLEST_GIVEN_SCALE, 0.0, scale.float().reciprocal())
-        made.append(convert(values * spread(factor, x.shape, block), dtype, rounding=rounding, seed=seed))
+        packing, scaled = packing_for(x.shape, dtype, along_rows), values * spread(factor, x.shape, block)
+        codes = convert(scaled, torch.int8 if packing else dtype, rounding=rounding, seed=seed)
+        made.append(pack(codes, packing) if packing else codes)
         made += [scales] if scale is None else []
     outputs = _empty_outputs(x, requests, dtype, scale, scale_dtype)
     return [output.copy_(value) for output, value in zip(outputs, made, strict=True)]
@@ -280,8 +293,8 @@ def _plan(
     inputs = 1 + (not dynamic) + stochastic
     outputs, results = _outputs(shape, requests, dtype, dynamic, scale_dtype), []
     for i, (block, along_rows) in enumerate(_requests(requests)):
-        slot = inputs + 2 * i
-        data = View(slot, as_matrix(outputs[2 * i].strides, 0))
+        slot, packing, stored = inputs + 2 * i, packing_for(shape, dtype, along_rows), outputs[2 * i].strides
+        data = View(slot, packing.strides(stored) if packing else as_matrix(stored, 0))
         scale_slot, strides = (slot + 1, outputs[2 * i + 1].strides) if scale_strides is None else (1, scale_strides)
         output = Output("dynamic" if dynamic else "given", format_of(dtype), rounding=rounding)
         output = output._replace(scale_dtype=format_of(scale_dtype), block=block, transposed=along_rows)

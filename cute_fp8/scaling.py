@@ -45,18 +45,18 @@ def transposed(scaling: Scaling) -> Scaling:
     return scaling[1], scaling[0]
 
 
-def check_scale(scale: torch.Tensor, data: torch.Tensor, scaling: Scaling) -> torch.Tensor:
+def check_scale(scale: torch.Tensor, shape: Shape, device: torch.device, scaling: Scaling) -> torch.Tensor:
     """A view of `scale` with one element for each block of each matrix, or with no axes if it is one for all."""
     require_tensor("scale", scale)
     if scale.dtype not in SCALE_DTYPES:
         hint = "; for E8M0 bits pass scale.view(torch.float8_e8m0fnu)" if scale.dtype == torch.uint8 else ""
         raise TypeError(f"a scale must be float32, bfloat16, float16 or float8_e8m0fnu, not {scale.dtype}{hint}")
-    if scale.device != data.device:
-        raise ValueError(f"the scale is on {scale.device}, but its data is on {data.device}")
+    if scale.device != device:
+        raise ValueError(f"the scale is on {scale.device}, but its data is on {device}")
     if scaling == "tensor" and scale.numel() == 1:
         return scale.reshape(()) if scale.dim() else scale
-    given, needed = tuple(scale.shape), block_counts(as_matrix(data.shape, 1), block_of(scaling))
-    if data.dim() >= 2:
+    given, needed = tuple(scale.shape), block_counts(as_matrix(shape, 1), block_of(scaling))
+    if len(shape) >= 2:
         if given == needed:
             return scale
         if scaling == "tensor" and given == needed[:-2]:
@@ -71,7 +71,7 @@ def check_scale(scale: torch.Tensor, data: torch.Tensor, scaling: Scaling) -> to
         if len(given) == len(needed) and given[-2:] == needed[-2:] and all(size == 1 for size in given[:-2]):
             return scale.expand(needed)
     wanted = "one element" if scaling == "tensor" else f"shape {needed}"
-    raise ValueError(f"{scaling!r} scaling of shape {tuple(data.shape)} needs a scale of {wanted}, not shape {given}")
+    raise ValueError(f"{scaling!r} scaling of shape {tuple(shape)} needs a scale of {wanted}, not shape {given}")
 
 
 def spread(scale: torch.Tensor, shape: Shape, block: Block) -> torch.Tensor:

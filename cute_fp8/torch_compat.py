@@ -11,6 +11,7 @@ from torch.compiler import is_compiling
 
 from cute_fp8 import arguments, kernels, ops, plans
 from cute_fp8.conversion import require_tensor
+from cute_fp8.mxfp8 import bind_product
 from cute_fp8.plans import describe, find, remember
 from cute_fp8.scaled_tensor import ScaledTensor
 from cute_fp8.scaling import Scaling, transposed
@@ -108,18 +109,33 @@ def _plan(out_dtype: Any, fast_accum: bool, *tensors: Any) -> plans.Plan:
             raise ValueError(f"scale_result applies only to an FP8 output, not {dtype}; multiply it into scale_a")
     if arguments.wants_gradient(*tensors):
         return functools.partial(_through_operator, out_dtype, fast_accum)
+    options: dict[str, Any] = {"activation": None, "out_dtype": dtype}
+    if _MX in (left.scaling, transposed(right.scaling)):
+        return plans.writing_to_out(
+            _tiled_plan(left.scaling, right.scaling, fast_accum=fast_accum, **options), *tensors
+        )
     blocks = left.block, right.block
 
     @functools.wraps(kernels.gemm)  # under one name, equal programs share one compiled kernel
     def gemm(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Any, scale_result: Any, out: Any) -> Tensor:
-        if blocks[0] == _MX:
-            scale_a = _untiled(scale_a, *a.shape)
-        if blocks[1] == transposed(_MX):
-            scale_b = _untiled(scale_b, *b.mT.shape).mT
-        operands = (a, scale_a, blocks[0]), (b, scale_b, blocks[1])
-        return kernels.gemm(*operands, bias, None, out, scale_result, activation=None, out_dtype=dtype)
+        operands = (a, scale_a, blocks[0], None), (b, scale_b, blocks[1], None)
+        return kernels.gemm(*operands, bias, None, out, scale_result, **options)
 
     return plans.writing_to_out(plans.bind(gemm, *tensors, fast_accum=fast_accum), *tensors)
+
+
+def _tiled_plan(left: Scaling, right: Scaling, **options: Any) -> plans.Plan:
+    """For MXFP8 on either side, whose scales are first rearranged."""
+    steps, wrap = plans.deferred(functools.partial(bind_product, kernels.gemm, **options)), ScaledTensor._unchecked
+
+    def run(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Any, scale_result: Any, out: Any) -> Tensor:
+        if left == _MX:
+            scale_a = _untiled(scale_a, *a.shape)
+        if right == transposed(_MX):
+            scale_b = _untiled(scale_b, b.size(1), b.size(0)).mT
+        return steps[0](wrap(a, scale_a, left), wrap(b, scale_b, right), bias, None, out, scale_result)
+
+    return run
 
 
 def _scaled(name: str, data: Tensor, scale: Tensor, transpose: bool) -> ScaledTensor:

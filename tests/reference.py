@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import cute_fp8 as cf
+from cute_fp8 import devices
 
 E4M3, E5M2, E8M0 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu
 ACTIVATIONS = {
@@ -47,6 +48,10 @@ def random_scale(shape, dtype=torch.float32, device="cpu"):
 
 def scaled(shape, scaling="row", device="cpu", dtype=E4M3, scale_dtype=torch.float32):
     """A random row-major ScaledTensor, or a plain tensor if `scaling` is None."""
+    if dtype == torch.int4:
+        data = random_data((*shape[:-1], (shape[-1] + 1) // 2), torch.uint8, device)
+        scale = random_scale(scale_shape(shape, scaling), scale_dtype, device)
+        return cf.ScaledTensor.from_int4(data, scale, scaling, k=shape[-1])
     data = random_data(shape, dtype, device)
     if scaling is None:
         return data
@@ -59,13 +64,24 @@ def operands(m, n, k, scalings=("row", "row"), device="cpu", dtypes=(E4M3, E4M3)
     return a, scaled((n, k), scalings[1], device, dtypes[1], scale_dtype).T
 
 
+def codes(x):
+    """A ScaledTensor's codes in FP64."""
+    if x.dtype != torch.int4:
+        return real(x.data)
+    if x.packing.along_rows:
+        return codes(x.T).mT
+    k = torch.arange(x.shape[-1], device=x.device)
+    nibbles = x.data.long()[..., k // 2] // 16 ** (k % 2) % 16
+    return torch.where(nibbles < 8, nibbles, nibbles - 16).double()
+
+
 def real(x):
     """The FP64 values that a tensor or ScaledTensor stands for."""
     if isinstance(x, torch.Tensor):
         if x.dtype == E8M0:
             return torch.exp2(x.view(torch.uint8).double() - 127)
         return x.detach().double()
-    data, scale = real(x.data), real(x.scale)
+    data, scale = codes(x), real(x.scale)
     if x.scaling == "tensor":
         return data * scale.reshape(() if scale.numel() == 1 else (*data.shape[:-2], 1, 1))
     rows, columns = data.shape[-2:]
@@ -124,6 +140,13 @@ def surrounded(x, margin=16):
     buffer = poisoned([size + 2 * margin for size in x.shape] or [2 * margin + 1], x.dtype, x.device)
     view = buffer[tuple(slice(margin, margin + size) for size in x.shape) or margin]
     return view.copy_(x), buffer
+
+
+def sources(function, *args, arch="sm_90a", **options):
+    """The kernels that a call on meta tensors would launch."""
+    with devices.rehearsal(devices.named_target(arch)) as found:
+        function(*args, **options)
+    return found
 
 
 def check_gemm(a, b, *, bias=None, activation=None, residual=None, out_dtype=torch.bfloat16, **options):

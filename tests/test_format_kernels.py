@@ -47,6 +47,17 @@ def test_compiles(name, arch, tmp_path):
     assert ("cvt.rn.satfinite" in "".join(texts)) == (arch != "sm_80" and name != "copy")
 
 
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+def test_int4_compiles(arch):
+    def calls(x):
+        cf.quantize(x, (1, 128), dtype=torch.int4).dequantize(torch.bfloat16)
+        cf.quantize(x[:, :77].float(), "column", dtype=torch.int4).dequantize()
+        cf.quantize(x[:, :1], "tensor", scale=1.0, dtype=torch.int4).dequantize()
+
+    for source in sources(calls, arch, rows=77):
+        compile_source(source, arch)
+
+
 @pytest.mark.parametrize(("scaling", "most"), [("row", 1), ((1, 128), 1), ((128, 128), 1), ("tensor", 4)], ids=str)
 def test_few_kernels_serve_all_batch_sizes(scaling, most):
     kernels = [sources(lambda x: cf.quantize(x, scaling), "sm_90a", rows) for rows in (1, 2, 3, 16, 133, 4096, 16384)]

@@ -2,7 +2,19 @@
 
 import pytest
 import torch
-from reference import E4M3, E5M2, E8M0, assert_product, check_gemm, operands, real, scaled
+import torch.nn.functional as F
+from reference import (
+    E4M3,
+    E5M2,
+    E8M0,
+    assert_product,
+    check_gemm,
+    operands,
+    real,
+    relative_error,
+    scaled,
+    sources,
+)
 
 import cute_fp8 as cf
 
@@ -34,6 +46,50 @@ def test_every_finite_code_is_upcast_exactly(device, dtype):
 @pytest.mark.parametrize("shape", [(1, 128, 32), (19, 282, 1368), (300, 256, 416)], ids=str)
 def test_mxfp8(device, shape):
     check_gemm(*operands(*shape, MX, device, scale_dtype=E8M0))
+
+
+def mx(shape, device, dtype=E4M3):
+    return scaled(shape, (1, 32), device, dtype, E8M0)
+
+
+def test_mxfp8_with_batches_groups_and_a_transposed_left_operand(device):
+    a, b = mx((2, 19, 203), device, E5M2), mx((2, 130, 203), device).T
+    check_gemm(a, b)
+    rows = cf.ScaledTensor(a.data[0].T.contiguous().T, a.scale[0], a.scaling)
+    out = cf.grouped_gemm(rows, b, torch.tensor([7, 19], dtype=torch.int32, device=device))
+    assert_product(out[:7], real(rows)[:7], real(b)[0])
+    assert_product(out[7:], real(rows)[7:], real(b)[1])
+
+
+@pytest.mark.parametrize("shape", [(0, 8, 64), (8, 8, 0)], ids=str)
+def test_empty_mxfp8(device, shape):
+    check_gemm(*operands(*shape, MX, device, scale_dtype=E8M0))
+
+
+def test_mxfp8_layers(device):
+    x, gate, up = torch.randn(2, 9, 203, device=device).to(BF16), mx((130, 203), device), mx((130, 203), device)
+    down, quantized = mx((203, 130), device), cf.quantize(x, (1, 32), scale_dtype=E8M0)
+    assert quantized.scale.is_contiguous()
+    for _ in range(2):
+        assert_product(cf.linear(x, gate), quantized, gate.T)
+    hidden = F.silu(real(quantized) @ real(gate).T) * (real(quantized) @ real(up).T)
+    assert relative_error(cf.gated_mlp(x, gate, up, down), hidden @ real(down).T) < 0.04
+
+
+def test_only_hopper_widens_the_left_operand_of_mxfp8():
+    a, w, experts = mx((128, 512), "meta"), mx((512, 512), "meta"), mx((2, 512, 512), "meta")
+    x, offs = torch.empty(128, 512, dtype=BF16, device="meta"), torch.empty(2, dtype=torch.int32, device="meta")
+    calls = [
+        (cf.gemm, a, w.T),
+        (cf.scaled_mm, a.data, w.data.T, a.scale.flatten(), w.scale.flatten()),
+        (cf.grouped_gemm, a, experts.T, offs),
+        (cf.linear, x, w),
+        (cf.gated_mlp, x, w, w, w),
+    ]
+    for call in calls:
+        products = [source for source in sources(*call) if "PLAN" in source]
+        assert products and all("powers=" in source for source in products)
+        assert not any("fp8_multiply" in source for source in sources(*call, arch="sm_120a"))
 
 
 @pytest.mark.parametrize("scaling", ["row", (128, 128)], ids=str)

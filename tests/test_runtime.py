@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from reference import E4M3, assert_product, operands, scale_shape, scaled
+from reference import E4M3, assert_product, operands, scale_shape, scaled, sources
 
 import cute_fp8 as cf
 from cute_fp8 import devices, plans
@@ -21,12 +21,6 @@ def first_rows(a, m):
 def empty(shape, scaling):
     data = torch.empty(shape, dtype=E4M3, device="meta")
     return cf.ScaledTensor(data, torch.empty(scale_shape(shape, scaling), device="meta"), scaling)
-
-
-def sources(function, *args, **options):
-    with devices.rehearsal(devices.named_target("sm_90a")) as found:
-        function(*args, **options)
-    return found
 
 
 def refill(x):

@@ -132,7 +132,7 @@ def test_opcheck(device):
     arguments = x, [1, 32, 0, 0, 1, 1], torch.int8, None, torch.float32, "nearest", None
     results = [
         torch.library.opcheck(operators.quantize, arguments),
-        torch.library.opcheck(operators.dequantize, (q.data, q.scale, 32, 1, torch.bfloat16)),
+        torch.library.opcheck(operators.dequantize, (q.data, q.scale, [32, 1], torch.bfloat16)),
         torch.library.opcheck(operators.cast, (x.mT, E4M3, True, "nearest", None), test_utils=without_schema),
     ]
     assert all(outcome == "SUCCESS" for result in results for outcome in result.values())

@@ -13,6 +13,10 @@ class Fnuz(enum.Enum):
     E5M2 = enum.auto()
 
     @property
+    def bits(self) -> int:
+        return 8
+
+    @property
     def bytes(self) -> int:
         return 1
 
@@ -67,7 +71,8 @@ def roundings(dtype: Format) -> tuple[str, ...]:
 
 def scale_factor(dtype: Format) -> float:
     """What a block's largest magnitude is multiplied by, in FP32, to give its scale."""
-    return 1 / (127 if dtype is DType.I8 else MINIFLOATS[dtype].magnitude(MINIFLOATS[dtype].largest_code))
+    form = MINIFLOATS.get(dtype)
+    return 1 / (form.magnitude(form.largest_code) if form else 2 ** (dtype.bits - 1) - 1)
 
 
 def scale_floor(scale_dtype: Format) -> float:

@@ -7,6 +7,7 @@ from cutlass import Boolean, Float32, Float64, Int32, Int64, Uint32, Uint64, cut
 
 from codegen.device.control import Value, ptx, select, when
 from codegen.device.convert import decode, encode, larger_magnitudes, random_bits, widen
+from codegen.formats import nibbles
 from codegen.formats.facts import SMALLEST_GIVEN_SCALE, Format, scale_factor, scale_floor
 from codegen.formats.memory import Operand, gather, load, scatter, store
 from codegen.formats.tiling import MOST_GATHERED, Block, Output, Tiling
@@ -123,16 +124,16 @@ class _Patch:
 
     def operands(self) -> Iterator[Operand]:
         """Each operand in turn, with its address moved to the tile's matrix."""
-        axes, sizes = self.tiling.axes, [self.tiling.dtype.bytes]
+        axes, sizes = self.tiling.axes, [self.tiling.dtype.bits]
         sizes += [0] if self.tiling.outputs[0].rounding == "stochastic" else []
         for output in self.tiling.outputs:
-            sizes += [dtype.bytes for dtype in (output.dtype, output.scale_dtype) if dtype is not None]
-            sizes += [4] if output.role in ("amax", "reduced", "gathered") else []
+            sizes += [dtype.bits for dtype in (output.dtype, output.scale_dtype) if dtype is not None]
+            sizes += [32] if output.role in ("amax", "reduced", "gathered") else []
         operands = []
         for i, (address, size) in enumerate(zip(self._addresses, sizes, strict=True)):
             *outer, row_stride, column_stride = self._strides[i * axes : (i + 1) * axes]
             offset = sum((index * stride for index, stride in zip(self._batch, outer, strict=True)), Int64(0))
-            operands.append(Operand(address + offset * size, row_stride, column_stride))
+            operands.append(Operand(address + _bytes(offset, size), row_stride, column_stride))
             if not size:
                 self._first_position = offset + self.origin[0] * row_stride + self.origin[1] * column_stride
         return iter(operands)
@@ -142,16 +143,19 @@ class _Patch:
 
     def read(self, source: Operand) -> None:
         """Issues all loads before any is used. Elements past the edge are zero."""
-        size, width, vectorized = self.tiling.dtype.bytes, self.tile.width, self.tiling.vectorized
+        bits, width, vectorized = self.tiling.dtype.bits, self.tile.width, self.tiling.vectorized
         source = source._replace(column_stride=1) if vectorized else source
         for row in range(self.tile.rows):
             for start in self.starts:
-                address = self._address(source, (row, start), size)
+                place = row, start
                 if vectorized:
-                    self.words[row, start] = load(address, width * size, self.inside((row, start)))
+                    self.words[place] = load(self._address(source, place, bits), width * bits // 8, self.inside(place))
+                    continue
+                inside, stride = [self.inside((row, start + i)) for i in range(width)], source.column_stride
+                if bits == 4:
+                    self.words[place] = nibbles.gather(source.address, self._offset(source, place), stride, inside)
                 else:
-                    inside = [self.inside((row, start + i)) for i in range(width)]
-                    self.words[row, start] = gather(address, source.column_stride, size, inside)
+                    self.words[place] = gather(self._address(source, place, bits), stride, bits // 8, inside)
 
     def read_seed(self, seed: Operand) -> None:
         (value,) = decode(load(seed.address, 8, self.inside((0, 0))), DType.I64, 1, self.software)
@@ -198,7 +202,7 @@ class _Patch:
 
     def write(self, data: Operand, output: Output, factors: dict[Place, Float32]) -> None:
         assert output.dtype is not None
-        size, rows, width = output.dtype.bytes, range(self.tile.rows), range(self.tile.width)
+        bits, rows, width = output.dtype.bits, range(self.tile.rows), range(self.tile.width)
         if output.transposed:
             runs = [[(row, start + i) for row in rows] for start in self.starts for i in width]
         else:
@@ -207,12 +211,16 @@ class _Patch:
             data = data._replace(row_stride=1) if output.transposed else data._replace(column_stride=1)
         values = self._values()
         for run in runs:
-            words, address = self._encode(run, values, output, factors), self._address(data, run[0], size)
+            words, address = self._encode(run, values, output, factors), self._address(data, run[0], bits)
             if output.vectorized:
-                store(address, words, len(run) * size, self.inside(run[0]))
+                store(address, words, len(run) * bits // 8, self.inside(run[0]))
+                continue
+            inside = [self.inside(place) for place in run]
+            stride = data.row_stride if output.transposed else data.column_stride
+            if bits == 4:
+                nibbles.scatter(address, stride, words, inside)
             else:
-                stride = data.row_stride if output.transposed else data.column_stride
-                scatter(address, stride, words, size, [self.inside(place) for place in run])
+                scatter(address, stride, words, bits // 8, inside)
 
     def _encode(
         self, run: Sequence[Place], values: dict[Place, Value], output: Output, factors: dict[Place, Float32]
@@ -225,6 +233,8 @@ class _Patch:
         if factors:
             kind = Float64 if target is DType.F64 else Float32
             results = [kind(values[place]) * kind(factors[self._group(place, output.block)]) for place in run]
+        if target is DType.I4:
+            return nibbles.encode(results, output.rounding)
         if self._seed:
             seed, first, strides = self._seed
             random = [random_bits(seed, first + strides.row_stride * y + strides.column_stride * x) for y, x in run]
@@ -232,11 +242,14 @@ class _Patch:
         return encode(results, cast, self.software, random)
 
     def _values(self) -> dict[Place, Value]:
-        return {
-            (row, start + i): value
-            for (row, start), words in self.words.items()
-            for i, value in enumerate(decode(words, self.tiling.dtype, self.tile.width, self.software, exact=True))
-        }
+        dtype, width = self.tiling.dtype, self.tile.width
+
+        def decoded(words: list[Uint32]) -> list[Value]:
+            return (
+                nibbles.decode(words, width) if dtype is DType.I4 else decode(words, dtype, width, self.software, True)
+            )
+
+        return {(y, x + i): value for (y, x), words in self.words.items() for i, value in enumerate(decoded(words))}
 
     def _own_maxima(self, block: Block) -> dict[Place, Uint32]:
         """16-bit floats are compared two at a time, and stay packed, which halves the registers that they take."""
@@ -267,7 +280,13 @@ class _Patch:
         row, column = (offset & -(side & -side) for offset, side in zip(place, block, strict=True))
         return row, column
 
-    def _address(self, operand: Operand, place: Place, size: int) -> Int64:
+    def _offset(self, operand: Operand, place: Place) -> Int64:
+        return (self.origin[0] + place[0]) * operand.row_stride + (self.origin[1] + place[1]) * operand.column_stride
+
+    def _address(self, operand: Operand, place: Place, bits: int) -> Int64:
+        if bits == 4:
+            return operand.address + _bytes(self._offset(operand, place), bits)
+        size = bits // 8
         first = operand.address + (self.origin[0] * operand.row_stride + self.origin[1] * operand.column_stride) * size
         return first + operand.row_stride * (place[0] * size) + operand.column_stride * (place[1] * size)
 
@@ -277,6 +296,10 @@ class _Patch:
             if side:
                 address += Int64(Uint64(start + offset) // side) * stride * dtype.bytes
         return address
+
+
+def _bytes(elements: Int64, bits: int) -> Int64:
+    return elements >> 1 if bits == 4 else elements * (bits // 8)
 
 
 def _bits(start: int, stop: int) -> list[int]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from cute_fp8.packing import unpack
 from cute_fp8.scaled_tensor import ScaledTensor
 
 OURS = "ours"
@@ -86,6 +87,10 @@ class Inputs:
             scale = (scale.view(torch.int32) >> 23).to(torch.uint8).view(torch.float8_e8m0fnu)
         elif scaling == (1, 128):
             scale = column_major(scale)
+        if dtype == torch.int4:
+            data = torch.randint(256, (*shape[:-1], (shape[-1] + 1) // 2), dtype=torch.uint8, device=self.device)
+            self.bytes += data.numel()
+            return ScaledTensor.from_int4(data, scale, scaling, k=shape[-1])
         return ScaledTensor(self.normal(*shape, dtype=dtype), scale, scaling)
 
     def weight(self, shape: tuple[int, ...], scaling: Any, dtype: torch.dtype = torch.float8_e4m3fn) -> ScaledTensor:
@@ -113,7 +118,8 @@ def real(x: torch.Tensor | ScaledTensor, rows: torch.Tensor | None = None) -> to
         return picked.double()
     height, width = _block(x.shape, x.scaling)
     scale = real(torch.atleast_2d(x.scale), rows // height)
-    return real(x.data, rows).mul_(scale.repeat_interleave(width, 1)[:, : x.shape[1]])
+    codes = real(x.data, rows) if x.packing is None else unpack(x.data[rows], x.packing).double()
+    return codes.mul_(scale.repeat_interleave(width, 1)[:, : x.shape[1]])
 
 
 def _block(shape: tuple[int, ...], scaling: Any) -> tuple[int, int]:

@@ -69,6 +69,7 @@ def mixed(shapes: Shapes) -> Iterator[Case]:
         "row": {"scaling": "row"},
         "block": {"scaling": BLOCK},
         "int8": {"scaling": "row", "dtype": torch.int8},
+        "int4": {"scaling": (1, 128), "dtype": torch.int4},
         "mxfp8": {"scaling": (1, 32)},
     }
     for shape in shapes or _on_weights(1, 16, 32, 4096):

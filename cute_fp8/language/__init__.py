@@ -7,6 +7,7 @@ from cute_fp8.language.functions import cast, full, zeros
 from cute_fp8.language.graph import ACTIVE
 from cute_fp8.language.indexing import load, store
 from cute_fp8.language.loops import grid, grouped_tile, specialize, tile
+from cute_fp8.language.packed import int4
 from cute_fp8.language.products import dot
 from cute_fp8.language.values import Tile, Value
 
@@ -18,6 +19,7 @@ __all__ = [
     "full",
     "grid",
     "grouped_tile",
+    "int4",
     "load",
     "specialize",
     "store",

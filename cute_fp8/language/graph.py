@@ -35,6 +35,7 @@ class Access(NamedTuple):
 
     view: View
     dims: tuple[tuple[Axis, int], ...]
+    packed: Axis | None = None  # the axis along which each of the view's bytes holds two INT4 codes
 
 
 class Term:

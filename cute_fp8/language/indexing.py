@@ -11,6 +11,7 @@ from cute_fp8.language.aliasing import overlaps_itself
 from cute_fp8.language.errors import invalid, line_of, unsupported, user_frame
 from cute_fp8.language.graph import Access, Axis, Position, current, in_scope
 from cute_fp8.language.host import View
+from cute_fp8.language.packed import ONLY_OPERANDS, Packed
 from cute_fp8.language.shapes import expand_ellipsis, subscript
 from cute_fp8.language.values import (
     Axes,
@@ -25,9 +26,10 @@ from cute_fp8.language.values import (
     read,
     spelled_as,
 )
+from mma_support import DType
 
 
-def _name(tensor: torch.Tensor, view: View) -> str:
+def _name(tensor: torch.Tensor | Packed, view: View) -> str:
     """What the kernel calls the tensor, for messages and for the generated source."""
     if view.root.name is None:
         variables = user_frame().f_locals
@@ -50,13 +52,31 @@ def _position(entry: Any) -> tuple[Position, Axes]:
     return position, axes
 
 
-def _locate(tensor: torch.Tensor, index: Any, writing: bool) -> tuple[Access, Axes]:
+def _locate(tensor: torch.Tensor | Packed, index: Any, writing: bool) -> tuple[Access, Axes]:
     """Checks an index against the tensor's sizes. Returns the elements that it names, and their shape."""
+    if isinstance(tensor, Packed):
+        return _locate_codes(tensor, index, writing)
     if not isinstance(tensor, torch.Tensor):
         raise invalid(f"only a tensor can be indexed with tiles, not a {type(tensor).__name__}")
     view = current().host.view(tensor)
-    name = _name(tensor, view)
-    to_dtype(view.dtype)
+    _name(tensor, view)
+    if to_dtype(view.dtype) is DType.I4:
+        raise unsupported(f"{ONLY_OPERANDS}, and are packed in bytes; see cl.int4")
+    return _place(view, index, writing)
+
+
+def _locate_codes(codes: Packed, index: Any, writing: bool) -> tuple[Access, Axes]:
+    if writing or not current().loops:
+        raise unsupported(f"{ONLY_OPERANDS}; take other views of the bytes before cl.int4")
+    view = current().host.view(codes.data)
+    _name(codes, view)
+    packed_dim = codes.dim() - 1 - codes.packing.along_rows
+    return _place(view._replace(shape=tuple(codes.shape)), index, writing, packed_dim)
+
+
+def _place(view: View, index: Any, writing: bool, packed_dim: int | None = None) -> tuple[Access, Axes]:
+    """Along `packed_dim` the view's size counts INT4 codes, and its stride leads from one pair to the next."""
+    name, packed = view.root.name, None
     remaining = enumerate(zip(view.shape, view.strides, strict=True))
     offset = 0
     shapes: list[Axes] = []
@@ -71,11 +91,15 @@ def _locate(tensor: torch.Tensor, index: Any, writing: bool) -> tuple[Access, Ax
             start, stop, step = entry.indices(size)
             whole = Axis(-1, len(range(start, stop, step)))
             if whole.size == 1:
+                if dim == packed_dim:
+                    packed, start = whole, _first_byte(start, 1)
                 offset += start * stride
                 shapes.append((None,))
                 continue
             position, axes = Position(whole, 1, step, start), (whole,)
         elif hasattr(type(entry), "__index__") and not isinstance(entry, torch.Tensor | bool):
+            if dim == packed_dim:
+                raise unsupported(f"{ONLY_OPERANDS}, so their packed axis needs a K tile")
             if not -size <= operator.index(entry) < size:
                 raise invalid(f"index {entry} is out of range for dimension {dim} of `{name}`, of shape {view.shape}")
             offset += operator.index(entry) % size * stride
@@ -85,6 +109,7 @@ def _locate(tensor: torch.Tensor, index: Any, writing: bool) -> tuple[Access, Ax
         shapes.append(axes)
         axis, divisor, step, first = position
         count = -(-axis.size // divisor)
+        packed = axis if dim == packed_dim else packed
         if size == 1 and count > 1 and not writing:
             continue
         needed = first + (count - 1) * step + 1
@@ -94,6 +119,8 @@ def _locate(tensor: torch.Tensor, index: Any, writing: bool) -> tuple[Access, Ax
             )
         if axis in dims or step < 1:
             raise unsupported(f"`{name}` is indexed twice with one tile or `:`; give each dimension its own tile")
+        if dim == packed_dim:
+            first, count = _first_byte(first, step), (count + 1) // 2
         offset += first * stride if count else 0
         dims[axis] = (divisor, count, step * stride)
         if isinstance(entry, Tile):
@@ -106,9 +133,15 @@ def _locate(tensor: torch.Tensor, index: Any, writing: bool) -> tuple[Access, Ax
         tuple(count for _, count, _ in dims.values()),
         tuple(stride for _, _, stride in dims.values()),
     )
-    access = Access(place, tuple((axis, divisor) for axis, (divisor, _, _) in dims.items()))
+    access = Access(place, tuple((axis, divisor) for axis, (divisor, _, _) in dims.items()), packed)
     current().sizes.update({(access, axis): (size, view.shape) for axis, size in sizes.items()})
     return access, _shape(shapes)
+
+
+def _first_byte(first: int, step: int) -> int:
+    if first % 2 or step != 1:
+        raise unsupported("two INT4 codes share a byte, so their K must start at an even position and skip none")
+    return first // 2
 
 
 def _shape(shapes: list[Axes]) -> Axes:

@@ -10,7 +10,9 @@ import torch.nn.functional as F
 from codegen.ir import Cast, Extents, Loop, Node, Program, Reduce
 from codegen.operations import OPERATIONS
 from cute_fp8.dtypes import from_dtype
+from cute_fp8.packing import Packing, unpack
 from cute_fp8.rounding import FLOAT8, convert
+from mma_support import DType
 
 _FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     **{op: getattr(torch, op) for op in OPERATIONS if hasattr(torch, op)},
@@ -112,7 +114,7 @@ class _Region:
             case "load":
                 return self._load(attr, from_dtype(dtype))
             case "dot":
-                left, right = self._window(attr[0], "bmk"), self._window(attr[1], "bkn")
+                left, right = self._operand(attr[0], "bmk"), self._operand(attr[1], "bkn")
                 return left.to(self.product_type) @ right.to(self.product_type)
             case "cast":
                 value, *random = torch.broadcast_tensors(*arguments)
@@ -124,13 +126,21 @@ class _Region:
     def _positions(self, axis: str) -> torch.Tensor:
         return torch.arange(self.ranges[axis].start, self.ranges[axis].stop, device=self.device)
 
-    def _window(self, buffer: int, axes: str) -> torch.Tensor:
+    def _operand(self, buffer: int, axes: str) -> torch.Tensor:
+        if self.program.buffers[buffer].dtype is not DType.I4:
+            return self._window(buffer, axes)
+        k, at = self.ranges["k"], axes.index("k")
+        pairs = self._window(buffer, axes, k=range(k.start // 2, (k.stop + 1) // 2))
+        return unpack(pairs, Packing(at == 1, 2 * pairs.size(at))).narrow(at, k.start % 2, len(k))
+
+    def _window(self, buffer: int, axes: str, **other_ranges: range) -> torch.Tensor:
         """A view of the elements that the region touches, with its dimensions in the order of `axes`."""
         tensor, dims = self.tensors[buffer], {dim.axis: at for at, dim in enumerate(self.program.buffers[buffer].dims)}
         sizes, strides, offset = [], [], int(tensor.storage_offset())
+        ranges = self.ranges | other_ranges
         for axis in axes:
             if divisor := self.program.buffers[buffer].divisor(axis):
-                first, last = self.ranges[axis][0] // divisor, self.ranges[axis][-1] // divisor
+                first, last = ranges[axis][0] // divisor, ranges[axis][-1] // divisor
                 sizes.append(last - first + 1)
                 strides.append(tensor.stride(dims[axis]))  # type: ignore[index]
                 offset += first * strides[-1]

@@ -14,6 +14,7 @@ from cute_fp8.language.errors import Line, unsupported
 from cute_fp8.language.floats import FloatArgument
 from cute_fp8.language.graph import Access, Axis, Term, TileLoop, Trace
 from cute_fp8.language.host import View
+from cute_fp8.language.packed import ONLY_OPERANDS
 from cute_fp8.language.values import Constant, IntegerConstant
 from mma_support import DType
 
@@ -25,7 +26,7 @@ class Launch(NamedTuple):
 
     program: ir.Program
     extents: ir.Extents
-    views: tuple[View, ...]  # one for each buffer
+    views: tuple[View, ...]  # one for each buffer; that of INT4 codes is their bytes
     numbers: tuple[Any, ...]  # one for each scalar
     hazards: tuple[checks.Hazard, ...]
     line: Line
@@ -130,13 +131,16 @@ class _Lowering:
                 for (axis, divisor), size, stride in zip(access.dims, view.shape, view.strides, strict=True)
                 if stride or role != "load"  # an expanded dimension broadcasts
             ]
+            if role == "load" and access.packed:
+                raise unsupported(f"{ONLY_OPERANDS}; scale the product instead", line)
             if role == "load" and any(axis.number < 0 for axis, _ in access.dims):
                 raise unsupported(
                     f"`{view.root.name}` has shape {tuple(view.root.twin.shape)}; index it with tiles", line
                 )
             self.found[access, role] = len(self.buffers)
             name = self._unique(view.root.name or "tensor")
-            self.buffers.append(ir.Buffer(name, to_dtype(view.dtype), tuple(dim for dim, _, _ in dims)))
+            dtype = DType.I4 if access.packed else to_dtype(view.dtype)
+            self.buffers.append(ir.Buffer(name, dtype, tuple(dim for dim, _, _ in dims)))
             self.views.append(view._replace(shape=tuple(d[1] for d in dims), strides=tuple(d[2] for d in dims)))
         return self.found[access, role]
 

@@ -30,7 +30,7 @@ def _operand(value: Value, side: Axis | None, k: Axis) -> Access:
             "the tensor cores read a dot's operands straight from memory, so each must be a plain `x[i, k]`. "
             "Scale the product instead, as in `cl.dot(x[i, k], w[k, j]) * scale`, or prepare the operand above the loop"
         )
-    view, dims = term.attr
+    view, dims, packed = term.attr
     if k == Axis(-1, 1):
         view, dims = view._replace(shape=(*view.shape, 1), strides=(*view.strides, 1)), (*dims, (k, 1))
     name = view.root.name
@@ -41,7 +41,9 @@ def _operand(value: Value, side: Axis | None, k: Axis) -> Access:
     for axis in (side, k):
         if (axis, 1) not in dims:
             raise invalid(f"the operand `{name}` has size 1 where the loop has {axis.size}, and cannot be broadcast")
-    return Access(view, dims)
+    if packed not in (None, k):
+        raise unsupported(f"the INT4 operand `{name}` must be packed along K; check the `dim` of its cl.int4")
+    return Access(view, dims, packed)
 
 
 def dot(a: Any, b: Any, acc: Any = None, out_dtype: torch.dtype | None = None, *, fast_accum: bool = False) -> Value:

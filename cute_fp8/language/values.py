@@ -224,7 +224,7 @@ def describe(axes: Axes) -> str:
 
 
 def read(access: Access, axes: Axes) -> Value:
-    dtype = access.view.dtype
+    dtype = access.view.dtype if access.packed is None else torch.int8
     term = current().record("load", held_as(to_dtype(dtype)), attr=access)
     term.grain = dict(access.dims)
     return Value(term, dtype, axes)
@@ -287,6 +287,8 @@ def _number(number: Any, held: DType) -> Term:
 def convert(given: Any, dtype: torch.dtype, cast: Cast | None = None) -> Value:
     """An operand in another type. A cast that can change no value is left out."""
     target = to_dtype(dtype)
+    if target is DType.I4:
+        raise unsupported("a kernel cannot make INT4 codes; use cute_fp8.quantize")
     held = held_as(target)
     if not isinstance(given, Value):
         term = _number(given, held)

@@ -18,9 +18,11 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import TreeSpec, tree_flatten
 
 from cute_fp8.decorator import KERNELS, Kernel
+from cute_fp8.dequantization import flatten_form
 from cute_fp8.language.host import View
 from cute_fp8.language.loops import skipped_loops
 from cute_fp8.launch.guards import names_in
+from cute_fp8.ops import unflatten
 from cute_fp8.scaled_tensor import ScaledTensor
 from mma_support import BackendUnsupported
 
@@ -59,7 +61,7 @@ def _take_apart(value: Any, tensors: list[Any], ints: list[Any], floats: list[An
         (ints if isinstance(value, int) else floats).append(value)
         return ("int",) if isinstance(value, int) else ("float",)
     if isinstance(value, ScaledTensor):
-        return "scaled", parts((value.data, value.scale)), value.scaling
+        return "scaled", parts((value.data, value.scale, flatten_form(value.block, value.packing)))
     if isinstance(value, (tuple, list)):
         return "list" if isinstance(value, list) else "tuple", parts(value)
     if isinstance(value, dict):
@@ -107,7 +109,7 @@ def _put_together(recipe: Any, leaves: dict[str, Iterator[Any]]) -> Any:
     parts = [_put_together(each, leaves) for each in rest[0]]
     match kind:
         case "scaled":
-            return ScaledTensor._unchecked(parts[0], parts[1], rest[1])
+            return unflatten(*parts)
         case "dict":
             return dict(zip(rest[1], parts, strict=True))
         case "function":

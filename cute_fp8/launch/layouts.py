@@ -2,10 +2,13 @@
 
 from collections.abc import Mapping
 
+from codegen.ir import Buffer
 from codegen.problem import Layout, Problem, Target, packed_along
 from cute_fp8.conversion import k_major
+from cute_fp8.dtypes import to_dtype
 from cute_fp8.language.host import View
 from cute_fp8.language.lowering import Launch
+from mma_support import DType
 
 
 def _layout(view: View, misalignment: Mapping[str, int], contiguous: int | None) -> Layout:
@@ -44,7 +47,8 @@ def copied_operands(launch: Launch, misalignment: Mapping[str, int]) -> dict[int
     copied = {}
     for at in sorted(_operands(launch)):
         view, order = launch.views[at], _k_last(launch, at)
-        if 0 in view.shape or not packed_along("k", launch.program.buffers[at], layouts[at]):
+        stored = launch.program.buffers[at]._replace(dtype=to_dtype(view.dtype))
+        if 0 in view.shape or not packed_along("k", stored, layouts[at]):
             shape, strides = [view.shape[dim] for dim in order], [view.strides[dim] for dim in order]
             if len(order) == 3 and strides[0] == 0:  # all batches share one matrix
                 shape[0] = 1
@@ -61,4 +65,13 @@ def problem(launch: Launch, misalignment: Mapping[str, int], target: Target, bat
         if len(order) == 3 and view.shape[0] == 1:
             strides[0] = 0
         layouts[at] = Layout(tuple(strides[order.index(dim)] for dim in range(len(order))), aligned=True)
-    return Problem(launch.program, launch.extents, tuple(layouts), target, batch_invariant)
+    in_elements = tuple(map(_in_elements, launch.program.buffers, layouts))
+    return Problem(launch.program, launch.extents, in_elements, target, batch_invariant)
+
+
+def _in_elements(buffer: Buffer, layout: Layout) -> Layout:
+    """An INT4 operand has been laid out as bytes so far."""
+    if buffer.dtype is not DType.I4:
+        return layout
+    strides = (1 if dim.axis == "k" else 2 * stride for dim, stride in zip(buffer.dims, layout.strides, strict=True))
+    return layout._replace(strides=tuple(strides))

@@ -72,7 +72,7 @@ VARIANTS = {
     "mixed blocks": Recipe((FP16, torch.int8), (None, (1, 128)), config=_WHOLE_K(tile_m=128)),
     "batches": Recipe((E5M2, E4M3), ("tensor", "tensor"), form="batches", out_transposed=True),
     "groups": Recipe(form="groups", bias=FP32, config=cf.Config(16, swap=True)),
-    "groups with blocks": Recipe(scalings=BLOCK, form="groups", config=cf.Config(128, swap=False)),
+    "groups with blocks": Recipe(scalings=BLOCK, form="groups", config=cf.Config(128, 128, False)),
 }
 
 

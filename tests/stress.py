@@ -41,6 +41,11 @@ def _describe(error):
     return str(error) if isinstance(error, AssertionError) else traceback.format_exc(limit=-3)[-1500:]
 
 
+def _cases(options):
+    """Each one's kernel, and its number among that kernel's cases."""
+    return [options.case] if options.case else [divmod(i, options.each) for i in range(options.cases)]
+
+
 def _try_case(options, recipe, number):
     """What went wrong, if anything."""
     case = "while drawing the case"
@@ -114,7 +119,7 @@ def stress(options):
         for name in stress_launches.JOBS:
             run.groups.put([(launches, _try_job, name)])
     if options.part != "launches":
-        cases = [options.case] if options.case else [divmod(i, options.each) for i in range(options.cases)]
+        cases = _cases(options)
         for _, group in itertools.groupby(cases, lambda case: case[0]):
             run.groups.put([(f"cases --case {r} {c}", _try_case, r, c) for r, c in group])
     workers = [Worker() for _ in range(min(options.jobs, run.groups.qsize()))]
@@ -134,33 +139,38 @@ def stress(options):
     return len(run.failed)
 
 
-def variants(options):
-    """Launches each kind of kernel on ragged sizes, and no kernel of torch's. Checking is left to a sanitizer."""
-
-    def product(recipe, device):
+def _variants(options, device):
+    """Launches each kind of kernel on ragged sizes, and no kernel of torch's. Yields their names as they start."""
+    for number, name in enumerate(VARIANTS):
+        yield name
+        recipe = stress_cases.recipe_of(options.seed, number, options.largest)
         for sizes in _RAGGED:
             Case(recipe, sizes, random.Random(0), device, tight=True).launch()
-
-    def conversion(function, device):
+    for name, function in _CONVERSIONS.items():
+        yield name
         for shape in [(3, 17), (133, 1368)]:
             function(torch.randn(shape).to(BF16).to(device))
 
-    work = {
-        name: functools.partial(product, stress_cases.recipe_of(options.seed, number, options.largest))
-        for number, name in enumerate(VARIANTS)
-    }
-    work |= {name: functools.partial(conversion, function) for name, function in _CONVERSIONS.items()}
-    if options.compile:
-        target = devices.chosen_target()
-        with devices.rehearsal(target) as sources:
-            for launch in work.values():
-                launch("meta")
-        print(f"{len(sources)} kernels, {batch.compile_all(sources, target.arch, options.jobs, False)} of them new")
-    for name, launch in work.items():
+
+def tour(options):
+    """Checking is left to a sanitizer."""
+    wait = torch.cuda.synchronize if options.device == "cuda" else lambda: None
+    for name in _variants(options, options.device):
+        wait()
         print(name, flush=True)
-        launch(options.device)
-        if options.device == "cuda":
-            torch.cuda.synchronize()
+    wait()
+    return 0
+
+
+def compile_only(options):
+    target = devices.chosen_target()
+    with devices.rehearsal(target) as sources:
+        if options.part == "variants":
+            list(_variants(options, "meta"))
+        else:
+            for case in _cases(options):
+                stress_cases.draw(options.seed, *case, options.largest, "meta").launch()
+    print(f"{len(sources)} kernels, {batch.compile_all(sources, target.arch, options.jobs, False)} of them new")
     return 0
 
 
@@ -182,10 +192,13 @@ def main(argv=None):
     add("--seed", type=int, default=0)
     add("--jobs", type=int, default=batch.default_jobs(), help="processes")
     add("--timeout", type=int, default=30, help="seconds after which a case, with its compiles, counts as a hang")
-    add("--compile", action="store_true", help="first compiles the variants in parallel")
+    add("--compile", action="store_true", help="only fills the cache, for cases or variants; needs no GPU")
     add("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
     options = parser.parse_args(argv)
-    return int((variants if options.part == "variants" else stress)(options) > 0)
+    if options.compile and options.part not in ("cases", "variants"):
+        parser.error("--compile goes with cases or variants")
+    run = compile_only if options.compile else tour if options.part == "variants" else stress
+    return int(run(options) > 0)
 
 
 if __name__ == "__main__":

@@ -50,3 +50,10 @@ def test_a_worker_outlives_a_crash_and_a_hang():
         worker.call(60, os._exit, 3)
     with pytest.raises(Lost, match="hung"):
         worker.call(0.1, time.sleep, 60)
+
+
+def test_compiling_foresees_the_kernels_of_the_variants(monkeypatch):
+    found = []
+    monkeypatch.setattr(stress.batch, "compile_all", lambda sources, *_: found.extend(sources))
+    assert stress.main(["variants", "--compile"]) == 0
+    assert len(found) > len(stress_cases.VARIANTS)

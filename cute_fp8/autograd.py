@@ -21,10 +21,12 @@ def linear(
     """`cute_fp8.linear`, with the activation and the residual left to torch, which has their derivatives."""
     rows = x.reshape(x.shape[:-1].numel(), x.size(-1))
     if isinstance(weight, ScaledTensor):
-        out = _FrozenWeight.apply(rows, bias, weight.data, weight.scale, input_scale, weight.scaling, options)
+        form = weight.scaling, weight.packing
+        out = _FrozenWeight.apply(rows, bias, weight.data, weight.scale, input_scale, form, options)
     else:
         out = _MasterWeight.apply(rows, bias, weight, input_scale, wants_gradient(x), wants_gradient(weight), options)
-    out = ACTIVATIONS[options.activation](out.view(*x.shape[:-1], weight.shape[0]))
+    # As in `torch.matmul`: were the result a view, updating it in place would drop the hooks that FSDP puts on it.
+    out = ACTIVATIONS[options.activation](torch.ops.aten._unsafe_view(out, (*x.shape[:-1], weight.shape[0])))
     return out if residual is None else (out + residual).to(out.dtype)
 
 
@@ -42,9 +44,9 @@ def _quantized(
     """Those of `x` and `x.T` that are asked for, from one reading of `x`."""
     if straight and transposed:
         return quantize_with_transpose(x, scaling, **formats)
-    return quantize(x, scaling, **formats) if straight else None, quantize(
-        x.T, scaling, **formats
-    ) if transposed else None
+    if transposed:
+        return None, quantize(x.T, scaling, **formats)
+    return quantize(x, scaling, **formats) if straight else None, None
 
 
 def _forward(a: AnyTensor, weight: ScaledTensor, bias: Tensor | None, dtype: torch.dtype, options: Options) -> Tensor:
@@ -96,11 +98,11 @@ class _FrozenWeight(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, bias: Any, data: Tensor, scale: Tensor, x_scale: Any, scaling: Scaling, options: Options
+        ctx: Any, x: Tensor, bias: Any, data: Tensor, scale: Tensor, x_scale: Any, form: Any, options: Options
     ) -> Tensor:
-        ctx.scaling, ctx.dtype, ctx.bias_shape = scaling, x.dtype, None if bias is None else bias.shape
+        ctx.form, ctx.dtype, ctx.bias_shape = form, x.dtype, None if bias is None else bias.shape
         ctx.save_for_backward(data, scale)
-        weight, dtype = ScaledTensor._unchecked(data, scale, scaling), options.out_dtype(x)
+        weight, dtype = ScaledTensor._unchecked(data, scale, *form), options.out_dtype(x)
         a: AnyTensor
         if options.weight_only:
             a = x.to(dtype)
@@ -116,6 +118,6 @@ class _FrozenWeight(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             narrow = torch.float16 if gradient.dtype == torch.float16 else torch.bfloat16
             data, scale = ctx.saved_tensors
-            weight = ScaledTensor._unchecked(data, scale, ctx.scaling).dequantize(narrow)
+            weight = ScaledTensor._unchecked(data, scale, *ctx.form).dequantize(narrow)
             x_gradient = gemm(gradient.to(narrow), weight, out_dtype=ctx.dtype)
         return x_gradient, _bias_gradient(ctx, gradient), None, None, None, None, None

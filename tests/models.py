@@ -37,6 +37,25 @@ def llama(**changes):
     return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
+def mixture():
+    """Qwen3's mixture of experts, with partial blocks. Nearly all of its logits come from the experts."""
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 160, "num_experts": 4, "num_experts_per_tok": 2}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.Qwen3MoeConfig(vocab_size=64, num_hidden_layers=1, **sizes, **heads)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    model.model.layers[0].self_attn.o_proj.weight.data.zero_()  # so that rounding never changes a token's experts
+    model.model.layers[0].mlp.experts.down_proj.data.mul_(32)
+    return model
+
+
+def empty_from(folder):
+    """A transformers model on the meta device, made from a checkpoint's config."""
+    transformers = pytest.importorskip("transformers")
+    with torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder)).eval()
+
+
 def snapshot(model):
     """All that a failed call must leave alone: the modules' types, and each tensor's dtype and bytes."""
     state = model.state_dict()

@@ -139,6 +139,34 @@ def test_a_round_trip_through_shards_with_tied_weights(tmp_path, options):
     assert torch.equal(loaded(torch.arange(9)), model(torch.arange(9)))
 
 
+def test_a_compiled_model_keeps_its_names(tmp_path):
+    model = converted()
+    save(torch.compile(model, backend="eager"), tmp_path)
+    assert snapshot(load(empty(), tmp_path)) == snapshot(model)
+
+
+def test_options_that_no_checkpoint_records(tmp_path):
+    write(tmp_path)
+    assert load(empty(), tmp_path, batch_invariant=True).proj.options == {"batch_invariant": True}
+    with pytest.raises(ValueError, match="fast_accum"):
+        load(empty(), tmp_path, fast_accum=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.int4, torch.float8_e5m2])
+def test_codes_that_the_form_lacks_are_refused(tmp_path, dtype):
+    with pytest.raises(ValueError, match=f"proj.weight is {dtype}"):
+        save(converted(dtype=dtype, weight_only=True), tmp_path / "new")
+    assert contents(tmp_path) == {}
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16])
+def test_a_scale_is_never_passed_over(tmp_path, dtype):
+    tensors, _ = write(tmp_path)
+    save_file(tensors | {"proj.weight": torch.ones(160, 160, dtype=dtype)}, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=r"proj\.weight"):
+        load(empty(), tmp_path, strict=False)
+
+
 def test_layers_with_different_schemes(tmp_path):
     model = cf.convert(converted(skip="mlp", weight_only=True), BLOCK, progress=False)
     save(model, tmp_path)

@@ -98,17 +98,23 @@ def test_reduce_overhead():
         assert torch.equal(fast(x), cf.linear(x, weight))
 
 
-def test_opcheck(device):
+def test_opcheck(device, monkeypatch):
     """Checks each operator on the very arguments that compiled calls give it."""
     a, b = operands(64, 128, 256, device=device)
     x, square = torch.randn(2, 3, 256, device=device).to(BF16), scaled((256, 256), "row", device)
     experts, offs = scaled((2, 128, 256), "row", device).T, torch.tensor([9, 60], dtype=torch.int32, device=device)
-    checked = []
+    checked, allclose = [], torch.allclose
+
+    def fp8_allclose(a, b, **keywords):
+        """opcheck compares each input with its copy from before the call, and torch cannot compare FP8."""
+        return allclose(*[x.view(torch.uint8) if x.itemsize == 1 else x for x in (a, b)], **keywords)
+
+    monkeypatch.setattr(torch, "allclose", fp8_allclose)
 
     class Checker(torch.fx.Interpreter):
         def call_function(self, target, args, kwargs):
             if getattr(target, "namespace", None) == "cute_fp8":
-                torch.library.opcheck(target, args, kwargs, test_utils=("test_faketensor", "test_aot_dispatch_dynamic"))
+                torch.library.opcheck(target, args, kwargs)
                 checked.append(target.__name__)
             return super().call_function(target, args, kwargs)
 

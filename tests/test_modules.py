@@ -47,6 +47,19 @@ def test_a_converted_model_is_close_to_the_original(device, scaling):
     assert set(model.state_dict()) == keys | {f"{name}.weight_scale" for name in ours(model)}
 
 
+@pytest.mark.parametrize("k", [256, 161])
+def test_int4_weights(device, k):
+    layer, x = nn.Linear(k, 48).bfloat16(), torch.randn(5, k, device=device).bfloat16()
+    weight, options = cf.quantize(layer.weight, (1, 128), dtype=torch.int4), {"weight_only": True, "dtype": torch.int4}
+    assert converted(layer, **options).weight.shape == (48, (k + 1) // 2)
+    other = converted(nn.Linear(k, 48), **options)
+    other.load_state_dict(layer.state_dict())
+    for twin in (other, copy.deepcopy(layer), saved_and_loaded(layer)):
+        assert_product(twin.to(device, torch.bfloat16)(x), x, weight.to(device).dequantize().T, twin.bias)
+    (gradient,) = torch.autograd.grad(twin(x.requires_grad_()).sum(), x)
+    assert relative_error(gradient.cpu(), real(weight.dequantize()).sum(0).expand(5, k)) < 0.01
+
+
 def saved_and_loaded(model):
     file = io.BytesIO()
     torch.save(model, file)
@@ -162,7 +175,16 @@ def test_quantizing_a_trained_layer_keeps_its_results(scaling):
     assert layer.weight.dtype == E4M3
 
 
-@pytest.mark.parametrize("options", [{}, {"scaling": (128, 128)}, {"scaling": "tensor"}, {"training": True}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"scaling": (128, 128)},
+        {"scaling": "tensor"},
+        {"training": True},
+        {"weight_only": True, "dtype": torch.int4},
+    ],
+)
 def test_models_compile_as_one_graph(device, options):
     torch.compiler.reset()
     model = converted(Net().to(device, torch.bfloat16), **options)
@@ -208,6 +230,7 @@ def test_tied_weights_routers_and_subclasses_are_left():
         ({"scaling": (128, 128), "fast_accum": True}, "fast_accum"),
         ({"training": True, "weight_only": True}, "weight_only"),
         ({"dtype": torch.int8}, "weight_only"),
+        ({"dtype": torch.int4}, "weight_only"),
         ({"weights_only": True}, "weights_only"),
     ],
 )

@@ -83,6 +83,14 @@ def test_a_warm_call_notices_that_gradients_are_wanted():
     assert cf.linear(x, weight).requires_grad
 
 
+def test_a_result_can_be_updated_in_place():
+    x, weight = leaves((2, 3, 32), (16, 32))
+    out, seen = cf.linear(x, weight), []
+    out.register_hook(seen.append)
+    out.mul_(2).sum().backward()
+    assert torch.equal(*seen, torch.full_like(out, 2))
+
+
 def test_gated_mlp_trains():
     tensors = leaves((40, 128), (160, 128), (160, 128), (128, 160))
     out = cf.gated_mlp(*tensors, scaling=(128, 128))

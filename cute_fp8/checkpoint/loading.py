@@ -3,7 +3,7 @@
 import copy
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,15 @@ from cute_fp8.checkpoint.files import Tensors
 from cute_fp8.checkpoint.schemes import Scheme, read_schemes
 from cute_fp8.layer_options import E4M3, E8M0
 from cute_fp8.nn import fusing
-from cute_fp8.nn.converting import Model
-from cute_fp8.nn.linear import check_layer, is_linear, is_sharded, make_quantized, matrix_of
+from cute_fp8.nn.codes import check_layer, is_sharded
+from cute_fp8.nn.converting import Model, unwrapped
+from cute_fp8.nn.experts import Experts, Stack, is_stacked, make_experts, shapes_of
+from cute_fp8.nn.linear import is_linear, make_quantized, shape_of
 from cute_fp8.scaled_tensor import ScaledTensor
 from mma_support import BackendUnsupported
 
 Step = Callable[[], None]
+Read = Callable[[], tuple[ScaledTensor, Tensor | None]]  # gives a weight, and the static scale of its input
 
 _CODES = {"F8_E4M3": E4M3, "I8": torch.int8}
 _WEIGHT_SCALES = ("weight_scale", "weight_scale_inv", "scale")  # all three multiply
@@ -38,23 +41,24 @@ def load_checkpoint(
     strict: bool = True,
     rename: Callable[[str], str] | None = None,
     fuse: bool = True,
+    fast_accum: bool = False,
+    batch_invariant: bool = False,
     progress: bool = True,
 ) -> Model:
     """Loads an fp8, compressed-tensors or modelopt checkpoint into the model, one tensor at a time, and returns it.
 
     Layers whose weights are FP8 in the files become `cute_fp8.nn.Linear`, with the same bytes and scales. Tensors go
     to `device`, or else to where the model has them, and to the CPU from the meta device. `strict=False` passes over
-    modules that the model lacks. `rename` maps the files' names of tensors to the model's.
+    modules that the model lacks. `rename` maps the files' names of tensors to the model's. `fast_accum` and
+    `batch_invariant`, which no checkpoint records, are those of `cute_fp8.linear`.
     """
-    if not isinstance(model, Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    folder = Path(folder)
+    inner, folder = unwrapped(model), Path(folder)
     if not folder.is_dir():
         raise FileNotFoundError(f"{folder} is not a folder; huggingface_hub.snapshot_download gives one for a model")
     target = None if device is None else torch.empty(0, device=device).device
     schemes = read_schemes(folder)
     with Tensors(folder, rename or str) as tensors, torch.no_grad():
-        plan = _Plan(model, tensors, target)
+        plan = _Plan(inner, tensors, target, {"fast_accum": fast_accum, "batch_invariant": batch_invariant})
         try:
             steps = plan.steps(schemes, strict)
         except ValueError as error:
@@ -62,53 +66,94 @@ def load_checkpoint(
         for step in tqdm(steps, "loading", unit="tensor", leave=False, disable=not progress):
             step()
     if target is not None:
-        model.to(target)  # the buffers that no checkpoint holds
-    fusing.prepare(model, fuse)
+        inner.to(target)  # the buffers that no checkpoint holds
+    fusing.prepare(inner, fuse)
     return model
 
 
 class _Plan:
     """Raises for all that is wrong with a checkpoint. Its steps hold no tensor of the model's, so each frees one."""
 
-    def __init__(self, model: Module, tensors: Tensors, device: torch.device | None) -> None:
-        self.model, self.tensors, self.device = model, tensors, device
+    def __init__(self, model: Module, tensors: Tensors, device: torch.device | None, options: dict[str, Any]) -> None:
+        self.model, self.tensors, self.device, self.options = model, tensors, device, options
         self.unread = set(tensors.places)
+        self.quantized: set[str] = set()  # the prefixes of the weights that have been checked
 
     def steps(self, schemes: Callable[[str], Scheme], strict: bool) -> list[Step]:
         state = self.model.state_dict(keep_vars=True)
         if sharded := [name for name, tensor in state.items() if is_sharded(tensor)]:
             raise ValueError(f"{sharded[0]} is sharded; load the model first, then shard it")
-        steps, prefixes = [], set()
+        steps, linears, replaced = [], set(), set()
         for name, module in self.model.named_modules(remove_duplicate=False):
             prefix = f"{name}." if name else ""
-            if is_linear(module) and prefix + "weight" in self.tensors and self._is_codes(prefix + "weight"):
-                steps.append(self._layer(prefix, module, schemes(name)))
-                prefixes.add(prefix)
-                for part in ("weight", "weight_scale", "input_scale"):
-                    state.pop(prefix + part, None)
-        aliases: dict[int, list[str]] = {}
-        for name, tensor in state.items():
-            aliases.setdefault(id(tensor), []).append(name)
-        steps += [self._plain(names, state[names[0]]) for names in aliases.values()]
+            if is_linear(module):
+                linears.add(prefix)
+                if self._is_codes(prefix + "weight"):
+                    steps.append(self._layer(prefix, module, schemes(name)))
+                    replaced |= {prefix + part for part in ("weight", "weight_scale", "input_scale")}
+            elif (is_stacked(module) or isinstance(module, Experts)) and prefix + "0.down_proj.weight" in self.tensors:
+                steps.append(self._experts(prefix, module, schemes))
+                replaced |= {prefix + part for part in module.state_dict() if not part.startswith("act_fn.")}
+        rest = {name: tensor for name, tensor in state.items() if name not in replaced}
+        steps += [self._plain(names, rest[names[0]]) for names in self._aliases(rest)]
+        linears |= self.quantized
         for name in sorted(self.unread):
-            part = name.rpartition(".")[2]
-            if part not in _UNUSED and (strict or name.removesuffix(part) in prefixes):
-                hint = "" if name.removesuffix(part) in prefixes else "; strict=False passes over whole modules"
+            in_layer = name.removesuffix(_last(name)) in linears
+            if _last(name) not in _UNUSED and (strict or in_layer):
+                hint = "" if in_layer else "; strict=False passes over whole modules"
                 raise ValueError(f"the model has no use for {name}{hint}")
         computed = [name for name, buffer in self.model.named_buffers() if buffer.is_meta and name not in state]
-        return steps + [self._buffer(name) for name in computed if name.removesuffix(_last(name)) not in prefixes]
+        return steps + [self._buffer(name) for name in computed]
+
+    def _aliases(self, state: dict[str, Tensor]) -> list[list[str]]:
+        """Each tensor's names. `init_empty_weights` unties a transformers model, which still knows its ties."""
+        ties = getattr(self.model, "all_tied_weights_keys", None) or {}
+        aliases: dict[int, list[str]] = {}
+        for name, tensor in state.items():
+            untied = tensor.is_meta and name not in self.tensors and name in ties
+            aliases.setdefault(id(state.get(ties[name], tensor) if untied else tensor), []).append(name)
+        return list(aliases.values())
 
     def _is_codes(self, name: str) -> bool:
-        return self.tensors.kind(name).startswith("F8") or self.tensors.kind(name) == "I8"
+        return name in self.tensors and self.tensors.kind(name).startswith(("F8", "I8", "U8"))
 
     def _place(self, tensor: Any) -> torch.device:
         return self.device or (torch.device("cpu") if tensor.is_meta else tensor.device)
 
     def _layer(self, prefix: str, layer: Module, scheme: Scheme) -> Step:
+        read = self._weight(prefix, shape_of(layer), scheme, self._place(layer.weight))
+
+        def load() -> None:
+            weight, input_scale = read()
+            make_quantized(layer, weight, scheme.options | self.options, input_scale)
+
+        return load
+
+    def _experts(self, prefix: str, module: Module, schemes: Callable[[str], Scheme]) -> Step:
+        """The files have three layers for each expert, and the model has them stacked."""
+        device, stacks = self._place(next(module.parameters())), {}
+        for part, (count, *shape) in shapes_of(module).items():
+            names = [f"{prefix}{expert}.{part}" for expert in range(count)]
+            scheme = schemes(names[0])
+            if odd := [name for name in names if schemes(name) != scheme]:
+                raise ValueError(
+                    f"{odd[0]} and {names[0]} have different schemes, but a layer's experts must share one"
+                )
+            stacks[part] = scheme.options | self.options, [self._weight(f"{n}.", shape, scheme, device) for n in names]
+
+        def load() -> None:
+            made = {part: Stack.of([read() for read in reads], options) for part, (options, reads) in stacks.items()}
+            make_experts(module, made)
+
+        return load
+
+    def _weight(self, prefix: str, shape: Sequence[int], scheme: Scheme, device: torch.device) -> Read:
         name, tensors = prefix + "weight", self.tensors
+        if name not in tensors:
+            raise ValueError(f"{name} is missing")
         if _CODES.get(tensors.kind(name)) != scheme.dtype:
             raise ValueError(f"{name} is {tensors.kind(name)}, but the config's scheme has {scheme.dtype} weights")
-        self._check_shape(name, matrix_of(layer).shape)
+        self._check_shape(name, shape)
         scale = self._scale(prefix, _WEIGHT_SCALES)
         if scale.dim() == 4 and scale.shape[1::2] == (1, 1):  # modelopt keeps the axes that it reduced
             scale = scale[:, 0, :, 0]
@@ -120,19 +165,17 @@ class _Plan:
                 raise ValueError(f"{key} is not zero, but only symmetric quantization is supported")
             self.unread.remove(key)
         self.unread.discard(name)
+        self.quantized.add(prefix)
         try:
             codes = torch.empty(tensors.shape(name), dtype=scheme.dtype, device="meta")
             weight = ScaledTensor(codes, scale.to("meta"), scheme.scaling)
-            check_layer(weight, scheme.options, None if input_scale is None else input_scale.to("meta"))
+            check_layer(weight, scheme.options | self.options, None if input_scale is None else input_scale.to("meta"))
         except (TypeError, ValueError, BackendUnsupported) as error:
             raise ValueError(f"{name}: {error}") from None
-        device = self._place(layer.weight)
-
-        def load() -> None:
-            weight = ScaledTensor(tensors.read(name, device), scale.to(device), scheme.scaling)
-            make_quantized(layer, weight, scheme.options, None if input_scale is None else input_scale.to(device))
-
-        return load
+        return lambda: (
+            ScaledTensor(tensors.read(name, device), scale.to(device), scheme.scaling),
+            None if input_scale is None else input_scale.to(device),
+        )
 
     def _scale(self, prefix: str, spellings: tuple[str, ...]) -> Tensor:
         name = next((prefix + part for part in spellings if prefix + part in self.tensors), None)
@@ -145,7 +188,7 @@ class _Plan:
             raise ValueError(f"{name} holds a NaN or an infinity")
         return scale
 
-    def _check_shape(self, name: str, shape: torch.Size) -> None:
+    def _check_shape(self, name: str, shape: Sequence[int]) -> None:
         if self.tensors.shape(name) != tuple(shape):
             raise ValueError(f"{name} has shape {self.tensors.shape(name)}, but the model's has {tuple(shape)}")
 
@@ -170,8 +213,9 @@ class _Plan:
         value = self.tensors.read(source, self._place(own), own.dtype)
         if own.device == value.device:
             own.copy_(value)
-            return
-        value = Parameter(value, own.requires_grad) if isinstance(own, Parameter) else value
+            value = own
+        elif isinstance(own, Parameter):
+            value = Parameter(value, own.requires_grad)
         for name in names:
             setattr(_owner(self.model, name), _last(name), value)
 

@@ -17,7 +17,10 @@ from tqdm.auto import tqdm
 from cute_fp8.checkpoint import schemes
 from cute_fp8.checkpoint.files import CONFIG, INDEX, MODELOPT_CONFIG, WEIGHTS, read_json
 from cute_fp8.layer_options import E8M0
-from cute_fp8.nn.linear import Linear, is_sharded
+from cute_fp8.nn.codes import is_sharded
+from cute_fp8.nn.converting import unwrapped
+from cute_fp8.nn.experts import Stack
+from cute_fp8.nn.linear import Linear
 
 _GENERATION_CONFIG = "generation_config.json"
 _CHECKPOINT_FILES = (CONFIG, MODELOPT_CONFIG, INDEX, WEIGHTS, "model-*-of-*.safetensors")
@@ -35,14 +38,16 @@ def save_checkpoint(
 
     A checkpoint that is already there is replaced only with `overwrite=True`. The folder's other files always stay.
     """
-    if not isinstance(model, Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    folder = Path(folder)
+    model, folder = unwrapped(model), Path(folder)
     old = [path for pattern in _CHECKPOINT_FILES for path in sorted(folder.glob(pattern))]
     if old and not overwrite:
         raise FileExistsError(f"{old[0]} exists; choose another folder, or pass overwrite=True to replace it")
-    shards = _shards(model, shard_bytes)
-    texts = _texts(model, shards, folder)
+    state, linears = _contents(model)
+    layers = {name: layer for name, layer in linears.items() if isinstance(layer, Linear) and layer.is_quantized}
+    if not layers:
+        raise ValueError("the model has no quantized layer; call convert(model) first, also after training")
+    shards = _shards(state, layers, shard_bytes)
+    texts = _texts(model, schemes.describe(layers, [name for name in linears if name not in layers]), shards, folder)
     existed = folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     staging = Path(tempfile.mkdtemp(prefix=".saving-", dir=folder))
@@ -50,9 +55,9 @@ def save_checkpoint(
         for name, text in texts.items():
             (staging / name).write_text(text, encoding="utf-8")
         for name, shard in tqdm(shards.items(), "saving", unit="file", leave=False, disable=not progress):
-            save_file(
-                {key: _storable(model, key, tensor) for key, tensor in shard.items()}, staging / name, {"format": "pt"}
-            )
+            tensors = {key: _storable(tensor, layers.get(key.rpartition(".")[0])) for key, tensor in shard.items()}
+            save_file(tensors, staging / name, {"format": "pt"})
+            del tensors  # one file's copies at a time
             shutil.copymode(staging / CONFIG, staging / name)  # safetensors makes its files private
         _publish([staging / name for name in (*shards, *texts)], old, folder)
     finally:
@@ -61,14 +66,31 @@ def save_checkpoint(
             folder.rmdir()
 
 
-def _shards(model: Module, limit: int) -> dict[str, dict[str, Tensor]]:
+def _contents(model: Module) -> tuple[dict[str, Tensor], dict[str, Module]]:
+    """The tensors and the linear layers, with each expert's by themselves, as checkpoints have them."""
+    state, linears = model.state_dict(keep_vars=True), {}
+    for name, tensor in state.items():
+        if not isinstance(tensor, Tensor) or tensor.is_meta or is_sharded(tensor):
+            raise ValueError(f"{name} is not a whole tensor in memory; for shards use torch.distributed.checkpoint")
+    for name, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, torch.nn.Linear):
+            linears[name] = module
+        elif isinstance(module, Stack):
+            for key in module.state_dict(prefix=f"{name}."):
+                del state[key]
+            *parents, part = name.split(".")
+            for expert, layer in enumerate(module.layers()):
+                linears[own := ".".join([*parents, str(expert), part])] = layer
+                state |= layer.state_dict(prefix=f"{own}.", keep_vars=True)
+    return state, dict(linears)
+
+
+def _shards(state: dict[str, Tensor], layers: dict[str, Linear], limit: int) -> dict[str, dict[str, Tensor]]:
     """Each file's tensors. A tied tensor is written once, under its first name."""
     shards: list[dict[str, Tensor]] = [{}]
     seen, size = set(), 0
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        if not isinstance(tensor, Tensor) or tensor.is_meta or is_sharded(tensor):
-            raise ValueError(f"{name} is not a whole tensor in memory; for shards use torch.distributed.checkpoint")
-        if id(tensor) in seen and not isinstance(model.get_submodule(name.rpartition(".")[0]), Linear):
+    for name, tensor in state.items():
+        if id(tensor) in seen and name.rpartition(".")[0] not in layers:
             continue
         if shards[-1] and size + tensor.nbytes > limit:
             shards.append({})
@@ -81,21 +103,18 @@ def _shards(model: Module, limit: int) -> dict[str, dict[str, Tensor]]:
     return {f"model-{n:05}-of-{len(shards):05}.safetensors": shard for n, shard in enumerate(shards, 1)}
 
 
-def _storable(model: Module, name: str, tensor: Tensor) -> Tensor:
+def _storable(tensor: Tensor, owner: Linear | None) -> Tensor:
     """compressed-tensors keeps MXFP8's scales as bytes, and has no other powers of two. FP32 holds those exactly."""
     tensor = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-    owner = model.get_submodule(name.rpartition(".")[0])
-    if tensor.dtype != E8M0 or not isinstance(owner, Linear):
+    if tensor.dtype != E8M0 or owner is None:
         return tensor
     return tensor.view(torch.uint8) if owner.scaling == (1, 32) else tensor.float()
 
 
-def _texts(model: Any, shards: dict[str, dict[str, Tensor]], folder: Path) -> dict[str, str]:
+def _texts(
+    model: Any, quantization: dict[str, Any], shards: dict[str, dict[str, Tensor]], folder: Path
+) -> dict[str, str]:
     """The JSON files, with the config last."""
-    linears = {n: m for n, m in model.named_modules(remove_duplicate=False) if isinstance(m, torch.nn.Linear)}
-    layers = {name: layer for name, layer in linears.items() if isinstance(layer, Linear) and layer.is_quantized}
-    if not layers:
-        raise ValueError("the model has no quantized layer; call convert(model) first, also after training")
     files: dict[str, Any] = {}
     if len(shards) > 1:
         files[INDEX] = {
@@ -111,8 +130,7 @@ def _texts(model: Any, shards: dict[str, dict[str, Tensor]], folder: Path) -> di
     else:
         config = read_json(folder / CONFIG) if (folder / CONFIG).exists() else {}
     (config.get("text_config") or {}).pop("quantization_config", None)
-    others = [name for name in linears if name not in layers]
-    files[CONFIG] = {**config, "quantization_config": schemes.describe(layers, others)}
+    files[CONFIG] = {**config, "quantization_config": quantization}
     return {name: json.dumps(content, indent=2) + "\n" for name, content in files.items()}
 
 

@@ -10,9 +10,12 @@ from torch.nn import Module
 from tqdm.auto import tqdm
 
 from cute_fp8.arguments import REAL_DTYPES
+from cute_fp8.dtypes import INT4
 from cute_fp8.layer_options import E4M3
 from cute_fp8.nn import fusing
-from cute_fp8.nn.linear import check_layer, is_linear, is_sharded, make_quantized, make_trainable, matrix_of, quantized
+from cute_fp8.nn.codes import check_layer, is_sharded, quantized
+from cute_fp8.nn.experts import Stack, is_stacked, make_experts, stacks_of
+from cute_fp8.nn.linear import is_linear, make_quantized, make_trainable, matrix_of
 from cute_fp8.scaling import Scaling
 
 Model = TypeVar("Model", bound=Module)
@@ -24,7 +27,7 @@ _ROUTERS = ("gate", "router")
 
 def convert(
     model: Model,
-    scaling: Scaling = "row",
+    scaling: Scaling | None = None,
     *,
     skip: Skip = (),
     head: bool = False,
@@ -36,32 +39,49 @@ def convert(
 ) -> Model:
     """Turns the model's linear layers into `cute_fp8.nn.Linear` in place, one at a time, and returns the model.
 
-    Weights are quantized to `dtype`, or kept as master weights with `training=True`. Tied weights, the routers of
-    experts and, unless `head` is true, the output head are left alone. So is what `skip` names: modules' names or
-    their endings, with `*` for any text, or a function of a layer's name and the layer. `options` are those of
-    `cute_fp8.linear`, such as `weight_only=True`.
+    Weights are quantized to `dtype`, by default with "row" scaling, or (1, 128) for int4. With `training=True` they
+    are kept as master weights. Tied weights, the routers of experts and, unless `head` is true, the output head are
+    left alone. So is what `skip` names: modules' names or their endings, with `*` for any text, or a function of a
+    layer's name and the layer. `options` are those of `cute_fp8.linear`, such as `weight_only=True`.
     """
-    if not isinstance(model, Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    inner = unwrapped(model)
+    scaling = scaling if scaling is not None else (1, 128) if dtype == INT4 else "row"
     if training and dtype != E4M3:
         raise ValueError(f"training quantizes weights to float8_e4m3fn, not {dtype}; see grad_dtype for the gradients")
     sample = torch.empty(128, 128, device="meta")
     check_layer(
         sample if training else quantized(sample, scaling, dtype), options, scaling=scaling if training else None
     )
-    layers = _choose(model, skip, head)
+    layers = _choose(inner, skip, head, training)
     for name, layer in layers.items():
-        _check_weight(name, layer, training)
+        for part, weight in _weights(layer).items():
+            _check_weight(f"{name}.{part}", weight, "_hf_hook" in vars(layer), training)
     for layer in tqdm(layers.values(), "converting", unit="layer", leave=False, disable=not progress):
         if training:
             make_trainable(layer, scaling, options)
+        elif is_stacked(layer):
+            weights = {name: quantized(weight, scaling, dtype) for name, weight in stacks_of(layer).items()}
+            make_experts(layer, {name: Stack(weight, options) for name, weight in weights.items()})
         else:
             make_quantized(layer, quantized(matrix_of(layer), scaling, dtype), options)
-    fusing.prepare(model, fuse)
+    fusing.prepare(inner, fuse)
     return model
 
 
-def _choose(model: Module, skip: Skip, head: bool) -> dict[str, Module]:
+def unwrapped(model: Module) -> Module:
+    """The model inside the wrappers of `torch.compile` and DDP, which put their own names before its modules'."""
+    if not isinstance(model, Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    parallel = isinstance(model, torch.nn.parallel.DistributedDataParallel)
+    inner = model._modules.get("module" if parallel else "_orig_mod")
+    return model if inner is None else unwrapped(inner)
+
+
+def _weights(layer: Module) -> dict[str, Any]:
+    return {name: weight for name, weight in layer.named_parameters(recurse=False) if name != "bias"}
+
+
+def _choose(model: Module, skip: Skip, head: bool, training: bool) -> dict[str, Module]:
     modules = dict(model.named_modules())
     skipped, tied = _skipper(skip, modules), _tied(model)
     spared = _sensitive(modules) + ([] if head else _heads(model))
@@ -69,9 +89,10 @@ def _choose(model: Module, skip: Skip, head: bool) -> dict[str, Module]:
     layers = {
         name: module
         for name, module in modules.items()
-        if is_linear(module)
+        if (is_linear(module) or (is_stacked(module) and not training))
         and not getattr(module, "is_quantized", False)
-        and not (module in left or _place(module.weight) in tied or skipped(name, module))
+        and tied.isdisjoint(map(_place, _weights(module).values()))
+        and not (module in left or skipped(name, module))
     }
     if not layers:
         raise ValueError(
@@ -125,13 +146,13 @@ def _tied(model: Module) -> set[int]:
     return {place for place, count in owners.items() if count > 1}
 
 
-def _check_weight(name: str, layer: Any, training: bool) -> None:
-    if layer.weight.dtype not in REAL_DTYPES:
+def _check_weight(name: str, weight: Any, hooked: bool, training: bool) -> None:
+    if weight.dtype not in REAL_DTYPES:
         raise TypeError(
-            f"{name}.weight is {layer.weight.dtype}, but must be bfloat16, float16 or float32; "
+            f"{name} is {weight.dtype}, but must be bfloat16, float16 or float32; "
             "for an FP8 checkpoint use load_checkpoint"
         )
-    if not training and is_sharded(layer.weight):
-        raise ValueError(f"{name}.weight is sharded; convert the model first, then shard it")
-    if not training and layer.weight.is_meta and "_hf_hook" in vars(layer):
-        raise ValueError(f"{name}.weight is offloaded, so it cannot be quantized; load the model into memory")
+    if not training and is_sharded(weight):
+        raise ValueError(f"{name} is sharded; convert the model first, then shard it")
+    if not training and weight.is_meta and hooked:
+        raise ValueError(f"{name} is offloaded, so it cannot be quantized; load the model into memory")

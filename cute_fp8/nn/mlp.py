@@ -10,7 +10,8 @@ from torch.nn import Module
 from cute_fp8.arguments import check_options
 from cute_fp8.kernels import ACTIVATIONS
 from cute_fp8.layers import gated_mlp
-from cute_fp8.nn.linear import Linear, cached_weight, is_sharded
+from cute_fp8.nn.codes import cached_weight, is_sharded
+from cute_fp8.nn.linear import Linear
 
 _NAMES = ("gate_proj", "up_proj", "down_proj")
 

@@ -21,6 +21,8 @@ def shard_scale(whole: ScaledTensor, weight: Any) -> tuple[DTensor, Scaling]:
     Where a shard ends inside a block, the blocks are cut into smaller ones that repeat its scale, so no value changes.
     """
     mesh, block, scaling, scale = weight.device_mesh, list(whole.block), whole.scaling, torch.atleast_1d(whole.scale)
+    if whole.packing is not None and any(placement.is_shard(1) for placement in weight.placements):
+        raise ValueError("int4 weights are packed along K, so they cannot be split along it; use 8-bit weights there")
     bits = scale.view(torch.uint8) if scale.itemsize == 1 else scale  # collectives do not know E8M0
     placements: list[Any] = []
     for ranks, placement in zip(mesh.shape, weight.placements, strict=True):

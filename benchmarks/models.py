@@ -1,61 +1,75 @@
-"""Whole models: `python benchmarks/models.py decode train backward`, or any of the three. Needs transformers.
+"""Whole models: `python benchmarks/models.py`. Needs transformers.
 
-Each line of a table is prepared in a process of its own. Once all are ready, they take turns to be timed.
+The model has the shape of Llama 3 8B, and random weights. A ratio above 1 means that ours is the faster.
 """
 
 import argparse
-import contextlib
 import copy
 import functools
-import multiprocessing
-import statistics
+import math
+import sys
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from turns import Entry, Job, Turns
 
 import cute_fp8 as cf
 from cute_fp8.bench import peers
-from cute_fp8.bench.case import BLOCK, OURS, Call, Case, Inputs, Trial, input_scaling
-from cute_fp8.bench.timing import Timer, describe
+from cute_fp8.bench.case import BLOCK, OURS, Inputs, input_scaling
 
 Settings = argparse.Namespace
-Report = Callable[[], str]  # does the timing, if any
 
-SCALINGS = {"tensor": "tensor", "row": "row", "block": BLOCK}
-BF16, PEER = "BF16", "_scaled_mm"
+SCALINGS: dict[str, Any] = {"tensor": "tensor", "row": "row", "block": BLOCK}
+PARTS = ("decode", "prefill", "eager", "train", "backward")
+PEER = "_scaled_mm"
 LLAMA_3_8B = dict(
     vocab_size=128256, hidden_size=4096, intermediate_size=14336, num_attention_heads=32, num_key_value_heads=8
 )
 SMALL = dict(vocab_size=256, hidden_size=256, intermediate_size=768, num_attention_heads=4, num_key_value_heads=4)
+LAP_SECONDS = 0.04
 
 
-def line(label: str, microseconds: dict[str, float], problems: dict[str, str]) -> str:
-    ours = microseconds.get(OURS)
-    cells = [
-        f"{name} {value / 1e3:8.3f} ms" + (f" ({value / ours:.2f}x)" if ours and name != OURS else "")
-        for name, value in microseconds.items()
-    ]
-    return "\n    ".join([f"{label:<50}" + "   ".join(cells), *(f"{name}: {why}" for name, why in problems.items())])
+class Side(NamedTuple):
+    library: str
+    scaling: str = ""
 
 
-def race(label: str, calls: dict[str, Call], size: int, tolerance: float, settings: Settings) -> Report:
-    """Compiles the calls now. The report checks them against BF16's, and times them in CUDA graphs."""
-    with torch.no_grad():
-        exact = calls[BF16]().double()
-        for call in calls.values():
-            with contextlib.suppress(Exception):  # the timer gives the reason
-                call()
+BF16 = Side("BF16")
 
-    def setup(inputs: Inputs, *_: int) -> Trial:
-        inputs.bytes = max(size, 10**9)  # one set of inputs is far larger than L2
-        others = {name: call for name, call in calls.items() if name != OURS}
-        return Trial(calls[OURS], others, lambda rows: exact[rows], tolerance)
 
-    return lambda: line(label, *Timer(settings.device).measure(Case("models", label, (len(exact),), setup))[1:])
+def show(label: str, *cells: str) -> None:
+    print(f"{label:<52}{'   '.join(cells)}\n", end="", flush=True)  # one write, as several processes print
+
+
+def check(what: str, out: Tensor, expected: Tensor, tolerance: float) -> None:
+    error = ((out.float() - expected.float()).norm() / expected.float().norm()).item()
+    if not error <= tolerance:
+        show(f"WRONG {what}", f"the relative error is {error:.2g}, above {tolerance}")
+
+
+def timed(label: str, side: Side, call: Callable[[], Tensor], device: str) -> Entry:
+    """The call in a CUDA graph, whose result is checked against the call's own. The CPU only repeats the call."""
+    expected, run = call(), call
+    if device == "cuda":
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            out = call()
+        run = graph.replay
+        run()
+        check(f"{label}, {side}, replayed", out, expected, 0.3)
+
+    def seconds(count: int, _alive: Any = call) -> float:  # a graph does not keep the tensors that it reads alive
+        start = time.perf_counter()
+        for _ in range(count):
+            run()
+        torch.get_device_module(device).synchronize()
+        return (time.perf_counter() - start) / count
+
+    return Entry(label, side, lambda: seconds(math.ceil(LAP_SECONDS / seconds(1))) * 1e3)
 
 
 def scaled_mm(a: tuple[Tensor, Tensor], b: tuple[Tensor, Tensor]) -> Tensor:
@@ -63,17 +77,20 @@ def scaled_mm(a: tuple[Tensor, Tensor], b: tuple[Tensor, Tensor]) -> Tensor:
 
 
 class PeerLinear(nn.Module):
-    def __init__(self, weight: cf.ScaledTensor) -> None:
+    def __init__(self, weight: Tensor, scaling: Any) -> None:
         super().__init__()
-        self.codes, self.scale = nn.Buffer(weight.data), nn.Buffer(torch.atleast_2d(weight.scale))
-        self.scaling = input_scaling(weight.scaling)
+        self.codes, self.scale = map(nn.Buffer, peers.quantize(weight, scaling))
+        self.scaling = input_scaling(scaling)
 
     def forward(self, x: Tensor) -> Tensor:
-        rows = peers.quantize(x.reshape(-1, x.size(-1)), self.scaling)
-        return scaled_mm(rows, (self.codes, self.scale)).view(*x.shape[:-1], -1)
+        rows = x.reshape(-1, x.size(-1))
+        count = len(rows)
+        if self.scaling == (1, 128) and count % 4:  # cuBLAS takes these scales only for multiples of 4 rows
+            rows = F.pad(rows, (0, 0, 0, -count % 4))
+        return scaled_mm(peers.quantize(rows, self.scaling), (self.codes, self.scale))[:count].view(*x.shape[:-1], -1)
 
 
-def llama(sizes: dict[str, int], layers: int, dtype: torch.dtype, device: str) -> Any:
+def llama(sizes: dict[str, Any], layers: int, dtype: torch.dtype, device: str) -> Any:
     import transformers
 
     config = transformers.LlamaConfig(num_hidden_layers=layers, max_position_embeddings=8192, **sizes)
@@ -81,100 +98,109 @@ def llama(sizes: dict[str, int], layers: int, dtype: torch.dtype, device: str) -
         return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="sdpa")
 
 
-def twin(module: Any) -> Any:
+def original(settings: Settings) -> Any:
+    """The head is tied to the embedding, which saves memory and no time."""
+    sizes = {**(SMALL if settings.tiny else LLAMA_3_8B), "tie_word_embeddings": True}
+    return llama(sizes, settings.layers, torch.bfloat16, settings.device).eval().requires_grad_(False)
+
+
+def twin(module: Any, *shared: Any) -> Any:
     """A copy that shares the tensors."""
-    return copy.deepcopy(module, {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())})
+    return copy.deepcopy(module, {id(part): part for part in (*module.parameters(), *module.buffers(), *shared)})
 
 
-def models(settings: Settings, scaling: str) -> dict[str, Any]:
-    """The three sides. Past `--layers`, layers repeat the first ones' weights, which have long left L2 by then."""
-    sizes = SMALL if settings.tiny else LLAMA_3_8B
-    plain = llama(sizes, settings.layers, torch.bfloat16, settings.device).eval().requires_grad_(False)
-    ours, peer = cf.convert(twin(plain), SCALINGS[scaling], progress=False), twin(plain)
-    for name, layer in ours.named_modules():
-        if isinstance(layer, cf.nn.Linear):
-            peer.set_submodule(name, PeerLinear(layer.scaled_weight()))
-    for model in (ours, plain, peer):
-        layers = model.model.layers
-        for n in range(len(layers), settings.depth):
-            layers.append(twin(layers[n % settings.layers]))
-            layers[n].self_attn.layer_idx = n
-        model.config.num_hidden_layers = len(layers)
-    return {OURS: ours, BF16: plain, PEER: peer}
-
-
-def weight_bytes(model: Any) -> int:
-    return sum(tensor.nbytes for name, tensor in model.state_dict().items() if "_proj." in name)
+def model_of(side: Side, plain: Any, depth: int) -> Any:
+    """Further layers repeat the first ones' weights, which have long left L2 by then."""
+    model = twin(plain)
+    layers = model.model.layers
+    if side.library == OURS:
+        cf.convert(model, SCALINGS[side.scaling], progress=False)
+    elif side.library == PEER:
+        for name, layer in list(layers.named_modules()):
+            if isinstance(layer, nn.Linear):
+                layers.set_submodule(name, PeerLinear(layer.weight, SCALINGS[side.scaling]))
+    for n in range(len(layers), depth):
+        layers.append(twin(layers[n % len(plain.model.layers)], model.config))
+        layers[n].self_attn.layer_idx = n
+    model.config.num_hidden_layers = len(layers)
+    return model
 
 
 class LayerCache:
     """One layer's static cache, full up to its last position, which each step writes."""
 
     def __init__(self, config: Any, batch: int, length: int, device: str) -> None:
-        shape = (2, batch, config.num_key_value_heads, length, config.head_dim)
-        self.keys, self.values = (part.clone() for part in torch.randn(shape, dtype=torch.bfloat16, device=device))
+        shape = (batch, config.num_key_value_heads, length, config.head_dim)
+        self.keys, self.values = (torch.randn(shape, dtype=torch.bfloat16, device=device) for _ in range(2))
         self.position = torch.tensor([length - 1], device=device)
 
-    def update(self, keys: Tensor, values: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         return self.keys.index_copy_(2, self.position, keys), self.values.index_copy_(2, self.position, values)
 
 
 def run_layer(layer: Any, hidden: Tensor, rotation: Any, cache: LayerCache | None) -> Tensor:
-    return layer.forward(hidden, position_embeddings=rotation, past_key_values=cache)
+    return layer.forward(
+        hidden, None, None, cache, position_embeddings=rotation
+    )  # releases differ in what they call it
 
 
+@torch.no_grad()
 def step(model: Any, run: Callable[..., Tensor], tokens: Tensor, positions: Tensor, caches: list[Any]) -> Tensor:
-    """The logits of each sequence's last token."""
+    """The logits of each sequence's last token, after as many layers as there are caches."""
     hidden = model.model.embed_tokens(tokens)
     rotation = model.model.rotary_emb(hidden, positions)
-    for layer, cache in zip(model.model.layers, caches, strict=True):
+    for layer, cache in zip(model.model.layers, caches, strict=False):
         hidden = run(layer, hidden, rotation, cache)
     return model.lm_head(model.model.norm(hidden[:, -1]))
 
 
-def graphed(settings: Settings, scaling: str, batch: int, length: int) -> Report:
-    """A decode step if `length` is 1, and otherwise prefill. All three sides compile the same decoder layer."""
-    sides, device = models(settings, scaling), settings.device
-    config, depth = sides[BF16].config, len(sides[BF16].model.layers)
+def graphed(settings: Settings, side: Side, batch: int, length: int) -> Iterator[Entry]:
+    """A decode step if `length` is 1, and otherwise prefill. Each side compiles one whole decoder layer."""
+    plain, device = original(settings), settings.device
+    model, config = model_of(side, plain, settings.depth), plain.config
     tokens = torch.randint(config.vocab_size, (batch, length), device=device)
     positions = torch.arange(length, device=device)[None] + (settings.context - 1 if length == 1 else 0)
-    caches = [LayerCache(config, batch, settings.context, device) if length == 1 else None for _ in range(depth)]
-    for model in sides.values():
-        for layer in model.model.layers:
-            layer.self_attn.layer_idx = 0  # or each layer would be compiled by itself
-    label, size = f"decode, batch {batch}" if length == 1 else f"prefill, {length} tokens", weight_bytes(sides[OURS])
-    reports = []
-    for how, run, names in (("compiled", peers.compiled(run_layer), sides), ("not compiled", run_layer, (OURS, BF16))):
-        calls: Any = {name: functools.partial(step, sides[name], run, tokens, positions, caches) for name in names}
-        # Random layers amplify the rounding, so only a result that is unlike BF16's counts as wrong.
-        reports.append(race(f"{label}, {scaling}, graph, {how}", calls, size, 0.95, settings))
-    return lambda: "\n".join(report() for report in reports)
+    caches = [LayerCache(config, batch, settings.context, device) if length == 1 else None for _ in model.model.layers]
+    for layer in model.model.layers:
+        layer.self_attn.layer_idx = 0  # or each layer would be compiled by itself
+    expected = step(plain, run_layer, tokens, positions, caches[:1])  # more random layers would amplify the rounding
+    for how in ["compiled"] if side.library == PEER else ["not compiled", "compiled"]:
+        label = (f"decode, batch {batch}" if length == 1 else f"prefill, {length} tokens") + f", graph, {how}"
+        run = peers.compiled(run_layer) if how == "compiled" else run_layer
+        check(f"{label}, {side}", step(model, run, tokens, positions, caches[:1]), expected, 0.25)
+        yield timed(label, side, functools.partial(step, model, run, tokens, positions, caches), device)
 
 
-def eager(settings: Settings, scaling: str) -> Report:
-    """The model as transformers runs it, with its own cache."""
-    sides = models(settings, scaling)
-    prompt = torch.randint(sides[BF16].config.vocab_size, (1, 1), device=settings.device)
+def weight_bytes(model: Any) -> int:
+    return sum(tensor.nbytes for name, tensor in model.state_dict().items() if "_proj." in name)
+
+
+def eager(settings: Settings, sides: list[Side]) -> Iterator[Entry]:
+    """The model as transformers runs it, with its own cache. Also shows the weights' memory."""
+    plain = original(settings)
+    prompt = torch.randint(plain.config.vocab_size, (1, 1), device=settings.device)
 
     @torch.no_grad()
-    def decode(model: Any, steps: int = 8) -> float:
+    def lap(model: Any, steps: int = 4) -> float:
         start, tokens, cache = time.perf_counter(), prompt, None
         for _ in range(steps):
-            out = model(tokens, past_key_values=cache, use_cache=True)
+            out = model(tokens, None, None, cache, use_cache=True)
             tokens, cache = out.logits.argmax(-1), out.past_key_values
         tokens.cpu()
-        return (time.perf_counter() - start) * 1e6 / steps
+        return (time.perf_counter() - start) * 1e3 / steps
 
-    def report() -> str:
-        rounds = [{name: decode(sides[name]) for name in (OURS, BF16)} for _ in range(5)]
-        times = {name: statistics.median(reading[name] for reading in rounds) for name in (OURS, BF16)}
-        ours, plain = weight_bytes(sides[OURS]), weight_bytes(sides[BF16])
-        memory = f"ours {ours / 1e9:8.3f} GB   BF16 {plain / 1e9:8.3f} GB   share {ours / plain:.4f}"
-        return line(f"decode, batch 1, {scaling}, eager", times, {}) + f"\n{'weights, ' + scaling:<50}{memory}"
-
-    for name in (OURS, BF16):
-        decode(sides[name])
-    return report
+    whole = weight_bytes(model_of(BF16, plain, settings.depth))
+    for side in sides:
+        model = model_of(side, plain, settings.depth)
+        if side != BF16:
+            size = weight_bytes(model)
+            show(
+                f"weights, {side.scaling}",
+                f"ours {size / 1e9:.3f} GB",
+                f"BF16 {whole / 1e9:.3f} GB ({size / whole:.4f} of it)",
+            )
+        lap(model)
+        yield Entry("decode, batch 1, eager", side, functools.partial(lap, model))
 
 
 def sequences(count: int, length: int, vocabulary: int, device: str) -> Tensor:
@@ -186,27 +212,35 @@ def sequences(count: int, length: int, vocabulary: int, device: str) -> Tensor:
     return tokens
 
 
-def train(settings: Settings, scaling: str, grad_dtype: torch.dtype) -> Report:
-    """Both sides start from the same FP32 weights and see the same fresh batches, under autocast."""
+def losses(model: Any, batches: Tensor) -> Tensor:
+    optimizer, found = torch.optim.AdamW(model.train().parameters(), betas=(0.9, 0.95), fused=True), []
+    for n, tokens in enumerate(batches):
+        optimizer.param_groups[0]["lr"] = 2e-3 * min((n + 1) / 20, 1 - n / len(batches))
+        with torch.autocast(batches.device.type, torch.bfloat16):
+            # With no cache, transformers would wait for the GPU at each step, to look for packed sequences.
+            loss = model(tokens, labels=tokens, use_cache=True).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        found.append(loss.detach())
+    return torch.stack(found).cpu()
+
+
+def train(settings: Settings, scaling: str, gradients: str) -> Iterator[Entry]:
+    """Shows the last 20 steps' mean loss. Both sides start from the same FP32 weights and see the same batches."""
     steps, batch = settings.steps, 2 if settings.tiny else 32
-    data = sequences(steps * batch, 64, SMALL["vocab_size"], settings.device).view(steps, batch, -1)
-    plain = llama(SMALL, 2, torch.float32, settings.device)
-    ours = cf.convert(copy.deepcopy(plain), SCALINGS[scaling], training=True, grad_dtype=grad_dtype, progress=False)
-    finals = []
-    for model in (ours, plain):
-        optimizer, losses = torch.optim.AdamW(model.train().parameters(), 2e-3, (0.9, 0.95), fused=True), []
-        for n, tokens in enumerate(data):
-            optimizer.param_groups[0]["lr"] = 2e-3 * min((n + 1) / 20, 1 - n / steps)
-            with torch.autocast(settings.device, torch.bfloat16):
-                loss = model(tokens, labels=tokens, use_cache=False).loss
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            losses.append(loss.detach())
-        finals.append(torch.stack(losses[-20:]).mean().item())
-    label = f"train, {steps} steps, {scaling}, {str(grad_dtype).removeprefix('torch.float8_')} gradients"
-    text = f"ours {finals[0]:.4f}   BF16 {finals[1]:.4f} ({finals[0] / finals[1] - 1:+.2%})   at first {losses[0]:.4f}"
-    return lambda: f"{label:<50}{text}"
+    batches = sequences(steps * batch, 64, SMALL["vocab_size"], settings.device).view(steps, batch, -1)
+    plain, dtype = llama(SMALL, 2, torch.float32, settings.device), getattr(torch, f"float8_{gradients}")
+    ours = cf.convert(copy.deepcopy(plain), SCALINGS[scaling], training=True, grad_dtype=dtype, progress=False)
+    curves = [losses(model, batches) for model in (ours, plain)]
+    final, reference = (curve[-20:].mean().item() for curve in curves)
+    show(
+        f"loss, {steps} steps, {gradients} gradients, {scaling}",
+        f"ours {final:.4f} ({final / reference - 1:+.2%})",
+        f"BF16 {reference:.4f}",
+        f"at first {curves[1][0]:.4f}",
+    )
+    yield from ()
 
 
 def both_ways(x: Tensor, scaling: Any) -> tuple[Any, Any]:
@@ -223,94 +257,77 @@ def peer_backward(gradient: Tensor, a_t: Any, w_t: Any, scaling: Any) -> tuple[T
     return scaled_mm(g, w_t), scaled_mm(g_t, a_t)
 
 
-def backward(settings: Settings, scaling: str) -> Report:
-    """All three products, with their quantization. The weight's gradient is checked."""
+def backward(settings: Settings, sides: list[Side]) -> Iterator[Entry]:
+    """All three products, with their quantization."""
     m, n, k = (128, 384, 256) if settings.tiny else (8192, 14336, 4096)
-    x, weight, gradient = map(lambda shape: Inputs(settings.device).normal(*shape), ((m, k), (n, k), (m, n)))
+    x, weight, gradient = (Inputs(settings.device).normal(*shape) for shape in ((m, k), (n, k), (m, n)))
 
-    @torch.enable_grad()
-    def with_autograd(linear: Callable[..., Tensor]) -> Tensor:
+    def gradients(side: Side) -> Any:
+        scaling = SCALINGS.get(side.scaling)
+        if side.library == PEER:
+            _, *saved = peers.compiled(peer_forward)(x, weight, scaling)
+            return peers.compiled(peer_backward)(gradient, *saved, scaling)
         leaves = x.detach().requires_grad_(), weight.detach().requires_grad_()
-        return torch.autograd.grad(linear(*leaves), leaves, gradient)[1]
+        out = F.linear(*leaves) if side == BF16 else cf.linear(*leaves, scaling=scaling)
+        return torch.autograd.grad(out, leaves, gradient)
 
-    def with_peer() -> Tensor:
-        _, *saved = peers.compiled(peer_forward)(x, weight, SCALINGS[scaling])
-        return peers.compiled(peer_backward)(gradient, *saved, SCALINGS[scaling])[1]
-
-    ours = functools.partial(cf.linear, scaling=SCALINGS[scaling])
-    calls = {OURS: lambda: with_autograd(ours), BF16: lambda: with_autograd(F.linear), PEER: with_peer}
-    return race(f"forward and backward, {k} -> {n}, {scaling}", calls, 0, 0.06, settings)
-
-
-def jobs(settings: Settings) -> list[tuple[Any, ...]]:
-    found: list[tuple[Any, ...]] = []
-    for scaling in settings.scaling:
-        if "decode" in settings.what:
-            found += [(graphed, scaling, batch, 1) for batch in settings.batch]
-            found += [(graphed, scaling, 1, settings.prefill), (eager, scaling)]
-        if "train" in settings.what:
-            found += [(train, scaling, dtype) for dtype in (torch.float8_e4m3fn, torch.float8_e5m2)]
-        if "backward" in settings.what:
-            found.append((backward, scaling))
-    return found
+    label = f"forward and backward, {m} x {k} -> {n}"
+    for side in sides:
+        for out, expected in zip(gradients(side), gradients(BF16), strict=True):
+            check(f"{label}, {side}", out[-128:], expected[-128:], 0.06)
+        yield timed(label, side, lambda side=side: gradients(side)[1][-128:], settings.device)  # type: ignore[misc]
 
 
-def work(pipe: Any, settings: Settings, job: Callable[..., Report], *args: Any) -> None:
-    torch.manual_seed(0)
-    torch.set_num_threads(1)
-    try:
-        report = job(settings, *args)
-        if settings.device == "cuda":
-            torch.cuda.synchronize()
-        pipe.send(None)
-        pipe.recv()
-        pipe.send(report())
-    except Exception as error:
-        pipe.send(f"{job.__name__}{args} failed: {describe(error)}")
-        raise
+def jobs(settings: Settings) -> dict[str, Job]:
+    """Compiling takes most of the time, so no process has more than one side that needs it."""
+    ours, others = ([Side(library, scaling) for scaling in settings.scaling] for library in (OURS, PEER))
+    shapes = [(batch, 1) for batch in settings.batch if "decode" in settings.parts]
+    shapes += [(1, settings.prefill)] if "prefill" in settings.parts else []
+    found: dict[str, tuple[Any, ...]] = {}
+    for side in (*ours, *others, BF16):
+        name = " ".join(side).strip()
+        found |= {f"{batch} x {length} tokens, {name}": (graphed, side, batch, length) for batch, length in shapes}
+        if "backward" in settings.parts and side != BF16:
+            found[f"backward, {name}"] = backward, [BF16, side] if side == ours[0] else [side]
+        if "train" in settings.parts and side in ours:
+            found |= {f"train, {name}, {kind}": (train, side.scaling, kind) for kind in ("e4m3fn", "e5m2")}
+    if "eager" in settings.parts:
+        found["eager"] = eager, [BF16, *ours]
+    return {name: functools.partial(job, settings, *arguments) for name, (job, *arguments) in found.items()}
 
 
-def receive(pipe: Any, seconds: float) -> str | None:
-    with contextlib.suppress(EOFError, ConnectionError):
-        if pipe.poll(max(seconds, 0)):
-            return pipe.recv()
-    return "a process died or ran out of time"
-
-
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", nargs="+", choices=["decode", "train", "backward"])
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--scaling", nargs="+", choices=SCALINGS, default=["row"])
-    parser.add_argument("--layers", type=int, default=4, help="decoder layers with weights of their own")
+    parser.add_argument("--layers", type=int, default=2, help="decoder layers with weights of their own")
     parser.add_argument("--depth", type=int, default=32, help="decoder layers that a step runs")
     parser.add_argument("--batch", nargs="+", type=int, default=[1, 16])
     parser.add_argument("--context", type=int, default=256, help="tokens in the cache")
     parser.add_argument("--prefill", type=int, default=2048, help="tokens in the prompt")
     parser.add_argument("--steps", type=int, default=300, help="of training")
-    parser.add_argument("--timeout", type=float, default=240, help="seconds for preparing")
+    parser.add_argument("--timeout", type=float, default=180, help="seconds after which timing starts in any case")
+    parser.add_argument("--wait", action="store_true", help='print "ready", and read a line before timing')
     parser.add_argument("--tiny", action="store_true", help="small matrices, to try the script out")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    settings, context, start = parser.parse_args(), multiprocessing.get_context("spawn"), time.monotonic()
-    workers = []
-    for job in jobs(settings):
-        pipe, other_end = context.Pipe()
-        workers.append((pipe, context.Process(target=work, args=(other_end, settings, *job))))
-        workers[-1][1].start()
-        other_end.close()
-    problems = [receive(pipe, start + settings.timeout - time.monotonic()) for pipe, _ in workers]
-    for (_, process), problem in zip(workers, problems, strict=True):
-        if problem:
-            process.join(1)
-            process.kill()
-    print(f"prepared in {time.monotonic() - start:.0f} s; a ratio above 1 means that ours is the faster", flush=True)
-    for (pipe, _), problem in zip(workers, problems, strict=True):
-        if not problem:
-            pipe.send(None)
-        print(problem or receive(pipe, 60), flush=True)
-    for _, process in workers:
-        process.join(2)
-        process.kill()
+    settings = parser.parse_args()
+    if settings.device == "cuda" and not torch.cuda.is_available():
+        parser.error("there is no GPU; try the script out with --device cpu --tiny")
+    with Turns(jobs(settings)) as turns:
+        turns.prepare(settings.timeout)
+        if settings.wait:
+            print("ready", flush=True)
+            sys.stdin.readline()
+        for label, times in turns.times():
+            for scaling in settings.scaling:
+                ours, cells = times.get(Side(OURS, scaling)), []
+                for side in (Side(OURS, scaling), Side(PEER, scaling), BF16):
+                    if side in times:
+                        ratio = f" ({times[side] / ours:.2f}x)" if ours and side.library != OURS else ""
+                        cells.append(f"{side.library} {times[side]:.3f} ms{ratio}")
+                show(f"{label}, {scaling}", *cells)
+    return int(turns.failures > 0)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

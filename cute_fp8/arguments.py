@@ -1,5 +1,6 @@
 """Checks of the arguments that the matrix products share. They run once for each kind of call, before any launch."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,10 +9,11 @@ import torch
 
 from codegen.config import Config
 from cute_fp8.conversion import require_tensor
-from cute_fp8.dtypes import to_dtype
+from cute_fp8.dtypes import INT4, to_dtype
 from cute_fp8.kernels import ACTIVATIONS
 from cute_fp8.language.aliasing import overlaps_itself
 from cute_fp8.language.host import View
+from cute_fp8.limits import MAX_EXTENT
 from cute_fp8.scaled_tensor import ScaledTensor
 from mma_support import BackendUnsupported, find_atom
 
@@ -24,7 +26,7 @@ _SHORTEST_BLOCK = 32  # the tensor cores sum this many positions of K at once
 def check_matrix(name: str, x: Any) -> None:
     if not isinstance(x, ScaledTensor):
         require_tensor(name, x)
-        if x.dtype == torch.int4:
+        if x.dtype == INT4:
             raise TypeError(f"{name} is a plain int4 tensor; pass quantize(..., dtype=torch.int4), or see from_int4")
     if len(x.shape) < 2:
         raise ValueError(f"{name} needs at least two axes, but has shape {tuple(x.shape)}")
@@ -77,7 +79,14 @@ def check_product(a: Any, b: Any, fast_accum: bool) -> tuple[int, ...]:
         batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])  # torch's would import sympy, which is slow
     except ValueError:
         raise ValueError(f"{shapes}, whose batch axes do not broadcast") from None
+    check_sizes(math.prod(batch), a.shape[-2], a.shape[-1], b.shape[-1])
     return (*batch, a.shape[-2], b.shape[-1])
+
+
+def check_sizes(batches: int, m: int, k: int, n: int) -> None:
+    for name, size in {"the number of batches": batches, "M": m, "K": k, "N": n}.items():
+        if size > MAX_EXTENT:
+            raise BackendUnsupported(f"{name} is {size}, but can be at most {MAX_EXTENT}; split the call")
 
 
 def check_device(name: str, x: AnyTensor, device: torch.device) -> None:

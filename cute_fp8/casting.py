@@ -8,6 +8,7 @@ from codegen.formats.facts import roundings
 from codegen.formats.passes import Result, View, dense_strides
 from codegen.formats.tiling import Output
 from cute_fp8.conversion import PLANS_KEPT, Allocation, Conversion, Facts, as_matrix, facts, k_major, require_tensor
+from cute_fp8.dtypes import INT4
 from cute_fp8.rounding import FLOAT8, convert, format_of
 
 Seed = int | torch.Tensor | None
@@ -67,7 +68,7 @@ def seed_tensor(seed: Seed, rounding: str, device: torch.device) -> torch.Tensor
 def _checked_rounding(source: torch.dtype, dtype: torch.dtype, saturate: bool, rounding: str | None) -> str:
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}")
-    if torch.int4 in (source, dtype):
+    if INT4 in (source, dtype):
         raise TypeError("int4 codes are packed in a ScaledTensor; use quantize and dequantize")
     format_of(source)
     if dtype not in FLOAT8:

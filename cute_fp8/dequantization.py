@@ -9,6 +9,7 @@ from codegen.formats.passes import Result, Shape, View, dense_strides, swapped
 from codegen.formats.tiling import Block, Output
 from cute_fp8.casting import k_major_copy
 from cute_fp8.conversion import PLANS_KEPT, Allocation, Conversion, Facts, as_matrix, facts, k_major
+from cute_fp8.dtypes import INT4
 from cute_fp8.packing import Packing, unpack
 from cute_fp8.rounding import format_of
 from cute_fp8.scaling import scale_view, spread
@@ -60,7 +61,7 @@ def _dequantize(data: Tensor, scale: Tensor, form: Sequence[int], dtype: torch.d
     if packing is not None:
         if data.stride(-2 if along_rows else -1) != 1:
             data = k_major_copy(data.mT).mT if along_rows else k_major_copy(data)
-        source = (out.shape, packing.strides(data.stride()), torch.int4, *facts(data)[3:])
+        source = (out.shape, packing.strides(data.stride()), INT4, *facts(data)[3:])
     return _plan(source, scale.stride(), scale.dtype, block, out, along_rows)(data, scale)[0]
 
 

@@ -6,6 +6,8 @@ import torch
 
 from mma_support import BackendUnsupported, DType
 
+INT4: torch.dtype = torch.int4  # type: ignore[attr-defined]  # torch's stubs lack it
+
 _OURS = {
     torch.float8_e4m3fn: DType.E4M3,
     torch.float8_e5m2: DType.E5M2,
@@ -14,7 +16,7 @@ _OURS = {
     torch.bfloat16: DType.BF16,
     torch.float32: DType.F32,
     torch.float64: DType.F64,
-    torch.int4: DType.I4,
+    INT4: DType.I4,
     torch.int8: DType.I8,
     torch.uint8: DType.U8,
     torch.int16: DType.I16,

@@ -74,12 +74,11 @@ def _through_operator(
     return ops.into(out, _operator(*ops.flatten(a), *ops.flatten(b), offs, bias, *flat), "grouped_gemm")
 
 
-def _fake(a: Tensor, _a_scale: Any, _a_form: Any, b: Tensor, *rest: Any) -> Tensor:
-    *_, out_dtype, _fast_accum, _batch_invariant, _config = rest
-    return a.new_empty((a.size(0), b.size(-1)), dtype=out_dtype)
-
-
-@ops.define("grouped_gemm", f"{ops.matrix('a')}, {ops.matrix('b')}, Tensor offs, Tensor? bias, {ops.OPTIONS}", _fake)
+@ops.define(
+    "grouped_gemm",
+    f"{ops.matrix('a')}, {ops.matrix('b')}, Tensor offs, Tensor? bias, {ops.OPTIONS}",
+    functools.partial(ops.fake_product, batched=False),
+)
 def _operator(*flat: Any) -> Tensor:
     a, b, (offs, bias) = ops.unflatten(*flat[:3]), ops.unflatten(*flat[3:6]), flat[6:8]
     return _grouped_gemm(ops.unflatten_options(flat[8:]), a, b, offs, bias, None)

@@ -16,6 +16,7 @@ from torch import Tensor
 import cute_fp8.language as cl
 from codegen.formats.passes import dense_strides
 from cute_fp8.conversion import k_major
+from cute_fp8.limits import MAX_EXTENT
 from cute_fp8.packing import Packing
 from cute_fp8.quantization import dynamic_scale
 
@@ -220,6 +221,7 @@ def _merge_batch_axes(
     by_rows = [x for x in (left.data, left.scale, bias, residual, out) if x is not None and _is_matrix(x)]
     if (
         math.prod(right.data.shape[:-2]) == 1
+        and count * m <= MAX_EXTENT
         and (left.lines == 1 or not _is_matrix(left.scale))
         and all(_can_view(x.expand(*batch, m, -1), (count * m, x.size(-1))) for x in by_rows)
     ):

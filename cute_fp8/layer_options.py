@@ -1,5 +1,6 @@
 """The options of `linear` and `gated_mlp`: their checks, and the scalings that they come to."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -96,6 +97,8 @@ def _check_layer(
             f"the input has shape {shape} and {name} has shape {tuple(weight.shape)}, "
             "but they must be (..., K) and (N, K)"
         )
+    if not torch.compiler.is_compiling():  # the operator checks it when it runs
+        arguments.check_sizes(1, math.prod(shape[:-1]), shape[-1], weight.shape[0])
     arguments.check_scaling_along_k(name, weight, -1, options.fast_accum)
     if isinstance(weight, ScaledTensor):
         if options.scaling is not None or options.grad_dtype is not None:

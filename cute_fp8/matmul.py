@@ -84,13 +84,9 @@ def _through_operator(
     return ops.into(out, _operator(*ops.flatten(a), *ops.flatten(b), bias, residual, *flat), "gemm")
 
 
-def _fake(a: Tensor, _a_scale: Any, _a_form: Any, b: Tensor, *rest: Any) -> Tensor:
-    *_, out_dtype, _fast_accum, _batch_invariant, _config = rest
-    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    return a.new_empty((*batch, a.size(-2), b.size(-1)), dtype=out_dtype)
-
-
-@ops.define("gemm", f"{ops.matrix('a')}, {ops.matrix('b')}, Tensor? bias, Tensor? residual, {ops.OPTIONS}", _fake)
+@ops.define(
+    "gemm", f"{ops.matrix('a')}, {ops.matrix('b')}, Tensor? bias, Tensor? residual, {ops.OPTIONS}", ops.fake_product
+)
 def _operator(*flat: Any) -> Tensor:
     a, b, (bias, residual) = ops.unflatten(*flat[:3]), ops.unflatten(*flat[3:6]), flat[6:8]
     return _gemm(ops.unflatten_options(flat[8:]), a, b, bias, residual, None)

@@ -55,6 +55,13 @@ def unflatten_options(flat: Sequence[Any]) -> tuple[Any, ...]:
     return *others, config._replace(swap=None if config.swap is None else bool(config.swap))
 
 
+def fake_product(a: Tensor, _a_scale: Any, _a_form: Any, b: Tensor, *rest: Any, batched: bool = True) -> Tensor:
+    """The result of an operator that starts with two matrices and ends with `OPTIONS`."""
+    *_, out_dtype, _fast_accum, _batch_invariant, _config = rest
+    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if batched else ()
+    return a.new_empty((*batch, a.size(-2), b.size(-1)), dtype=out_dtype)
+
+
 def into(out: Tensor | None, result: Tensor, name: str) -> Tensor:
     """Serves `out=` for an operator, which always makes a new tensor."""
     if out is None:

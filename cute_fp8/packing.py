@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from codegen.formats.passes import Shape, swapped
+from cute_fp8.dtypes import INT4
 
 
 class Packing(NamedTuple):
@@ -35,7 +36,7 @@ class Packing(NamedTuple):
 
 def packing_for(shape: Sequence[int], dtype: torch.dtype, along_rows: bool) -> Packing | None:
     """That of codes with this shape, or None if each has bytes of its own."""
-    return Packing(along_rows, shape[-2 if along_rows else -1]) if dtype == torch.int4 else None
+    return Packing(along_rows, shape[-2 if along_rows else -1]) if dtype == INT4 else None
 
 
 def packing_of(data: object, length: int | None, dim: int) -> Packing:

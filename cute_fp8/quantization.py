@@ -16,6 +16,7 @@ from codegen.formats.passes import Result, Shape, View, block_counts, dense_stri
 from codegen.formats.tiling import Block, Output
 from cute_fp8.casting import Seed, check_rounding, seed_tensor
 from cute_fp8.conversion import PLANS_KEPT, Allocation, Conversion, Facts, as_matrix, facts, k_major, require_tensor
+from cute_fp8.dtypes import INT4
 from cute_fp8.packing import Packing, pack, packing_for
 from cute_fp8.rounding import convert, format_of
 from cute_fp8.scaled_tensor import ScaledTensor, signature_of
@@ -30,7 +31,7 @@ from cute_fp8.scaling import (
     transposed,
 )
 
-_CODE_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8, torch.int4)
+_CODE_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8, INT4)
 _DYNAMIC_SIDES = (0, 1, 2, 4, 8, 16, 32, 64, 128)
 
 
@@ -166,7 +167,7 @@ def _check(
         raise TypeError(f"x must hold floating-point numbers, not {x.dtype}")
     if dtype not in _CODE_DTYPES:
         raise TypeError(f"dtype must be float8_e4m3fn, float8_e5m2, int8 or int4, not {dtype}")
-    if dtype == torch.int4 and x.dim() < 2:
+    if dtype == INT4 and x.dim() < 2:
         raise ValueError(f"int4 codes are packed along one of two axes, but x has shape {tuple(x.shape)}")
     if scale_dtype not in SCALE_DTYPES:
         raise TypeError(f"scale_dtype must be float32, bfloat16, float16 or float8_e8m0fnu, not {scale_dtype}")

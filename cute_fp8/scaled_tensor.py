@@ -9,6 +9,7 @@ from torch.utils import _pytree
 from codegen.formats.tiling import Block
 from cute_fp8.conversion import PLANS_KEPT, Facts, facts, k_major, require_tensor
 from cute_fp8.dequantization import dequantize, flatten_form, lies_along_rows
+from cute_fp8.dtypes import INT4
 from cute_fp8.packing import Packing, packing_of
 from cute_fp8.rounding import FNUZ
 from cute_fp8.scaling import Scaling, block_of, check_scale, check_scaling, transposed
@@ -36,7 +37,7 @@ class ScaledTensor:
     def __init__(self, data: torch.Tensor, scale: torch.Tensor, scaling: Scaling) -> None:
         require_tensor("data", data)
         if data.dtype not in _DATA_DTYPES:
-            advice = "see ScaledTensor.from_int4" if data.dtype == torch.int4 else "see quantize"
+            advice = "see ScaledTensor.from_int4" if data.dtype == INT4 else "see quantize"
             raise TypeError(f"data must be E4M3, E5M2, int8, uint8 or a 16-bit float, not {data.dtype}; {advice}")
         self._adopt(data, scale, scaling, None)
 
@@ -104,7 +105,7 @@ class ScaledTensor:
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._data.dtype if self._packing is None else torch.int4
+        return self._data.dtype if self._packing is None else INT4
 
     @property
     def device(self) -> torch.device:

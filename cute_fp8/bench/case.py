@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from cute_fp8.dtypes import INT4
 from cute_fp8.packing import unpack
 from cute_fp8.scaled_tensor import ScaledTensor
 
@@ -87,7 +88,7 @@ class Inputs:
             scale = (scale.view(torch.int32) >> 23).to(torch.uint8).view(torch.float8_e8m0fnu)
         elif scaling == (1, 128):
             scale = column_major(scale)
-        if dtype == torch.int4:
+        if dtype == INT4:
             data = torch.randint(256, (*shape[:-1], (shape[-1] + 1) // 2), dtype=torch.uint8, device=self.device)
             self.bytes += data.numel()
             return ScaledTensor.from_int4(data, scale, scaling, k=shape[-1])

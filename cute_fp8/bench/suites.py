@@ -10,6 +10,7 @@ import torch
 
 from cute_fp8.bench import peers, trials
 from cute_fp8.bench.case import BLOCK, Case
+from cute_fp8.dtypes import INT4
 
 Shape = tuple[int, int, int]
 Shapes = Sequence[Shape] | None
@@ -69,7 +70,7 @@ def mixed(shapes: Shapes) -> Iterator[Case]:
         "row": {"scaling": "row"},
         "block": {"scaling": BLOCK},
         "int8": {"scaling": "row", "dtype": torch.int8},
-        "int4": {"scaling": (1, 128), "dtype": torch.int4},
+        "int4": {"scaling": (1, 128), "dtype": INT4},
         "mxfp8": {"scaling": (1, 32)},
     }
     for shape in shapes or _on_weights(1, 16, 32, 4096):

@@ -76,13 +76,14 @@ def halves(w: ScaledTensor) -> list[ScaledTensor]:
 def gated_mlp(inputs: Inputs, m: int, hidden: int, k: int, *, scaling: Any) -> Trial:
     x, both, down = inputs.normal(m, k), inputs.weight((2 * hidden, k), scaling), inputs.weight((k, hidden), scaling)
     first, second = peers.products(both), peers.products(down)
+    gate, up = halves(both)
 
     def theirs(name: str) -> torch.Tensor:
         gate_and_up = first[name](*peers.compiled(peers.quantize)(x, input_scaling(scaling)))
         return second[name](*peers.compiled(peers.quantized_swiglu)(gate_and_up, input_scaling(scaling)))
 
     return Trial(
-        partial(cf.gated_mlp, x, *halves(both), down),
+        partial(cf.gated_mlp, x, gate, up, down),
         {name: partial(theirs, name) for name in first},
         lambda rows: peers.swiglu(real(x, rows) @ real(both).T) @ real(down).T,
         2 * QUANTIZED,

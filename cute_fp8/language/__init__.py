@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from cute_fp8.language import reductions  # noqa: F401  # it registers torch's names
 from cute_fp8.language.errors import unsupported
 from cute_fp8.language.functions import cast, full, zeros
 from cute_fp8.language.graph import ACTIVE

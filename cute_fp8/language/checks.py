@@ -34,11 +34,17 @@ def _loads(store: Term) -> set[Access]:
 
 
 def in_safe_order(stores: list[Term]) -> list[Term]:
-    """A value is evaluated where it is stored, so a tensor that is also read is written last."""
+    """A value is evaluated where it is stored, so a tensor is written after the other stores that read it."""
     if len(stores) == 1:
         return stores
-    read = set().union(*map(_loads, stores))
-    return sorted(stores, key=lambda store: store.attr[0] in read)
+    reads = {store: _loads(store) for store in stores}
+    waiting = sorted(stores, key=lambda store: any(store.attr[0] in loads for loads in reads.values()))
+    ordered = []
+    while waiting:
+        free = (s for s in waiting if not any(s.attr[0] in reads[other] for other in waiting if other is not s))
+        ordered.append(next(free, waiting[0]))
+        waiting.remove(ordered[-1])
+    return ordered
 
 
 def check_stores(stores: list[Term], loop: TileLoop) -> None:

@@ -153,7 +153,7 @@ def _truth(x: Any) -> Value:
     return convert(operand(x), torch.bool)
 
 
-def _in_float32(function: Callable[..., Value]) -> Callable[..., Value]:
+def in_float32(function: Callable[..., Value]) -> Callable[..., Value]:
     """Makes a composite function round once, as torch's kernel for it does."""
 
     @functools.wraps(function)
@@ -166,8 +166,8 @@ def _in_float32(function: Callable[..., Value]) -> Callable[..., Value]:
     return rounded_once
 
 
-_cube = _in_float32(lambda x: x * x * x)
-_rounded_quotient = _in_float32(lambda x, other, mode: apply(mode, apply("div", x, other)))
+_cube = in_float32(lambda x: x * x * x)
+_rounded_quotient = in_float32(lambda x, other, mode: apply(mode, apply("div", x, other)))
 
 
 def _softplus(x: Value, beta: Any = 1, threshold: Any = constant(20.0)) -> Value:  # noqa: B008
@@ -227,12 +227,14 @@ _COMPOSITES: dict[str, Callable[..., Value]] = {
     "tan": lambda x: x.sin() / x.cos(),
     "sinh": lambda x: (x.expm1() - (-x).expm1()) * constant(0.5),
     "cosh": lambda x: (x.exp() + (-x).exp()) * constant(0.5),
+    "logit": lambda x: (x / (1 - x)).log(),
+    "prelu": lambda x, weight: apply("where", x > 0, x, x * weight),
     "frac": lambda x: x - x.trunc(),
     "lerp": lambda x, end, weight: x + weight * (end - x),
     "addcmul": lambda x, tensor1, tensor2, value=1: x + scaled(tensor1 * tensor2, value),
     "addcdiv": lambda x, tensor1, tensor2, value=1: x + scaled(tensor1 / tensor2, value),
 }
-FUNCTIONS.update({name: _in_float32(function) for name, function in _COMPOSITES.items()})
+FUNCTIONS.update({name: in_float32(function) for name, function in _COMPOSITES.items()})
 FUNCTIONS.update({op: _rounding(op) for op in ("floor", "ceil", "round", "trunc")})
 FUNCTIONS.update(
     gelu=_gelu,
@@ -243,6 +245,7 @@ FUNCTIONS.update(
     clamp_min=lambda x, min: _clamp(x, min),
     clamp_max=lambda x, max: _clamp(x, max=max),
     masked_fill=lambda x, mask, value: convert(apply("where", mask, value, x), x.dtype),
+    rsub=lambda x, other, alpha=1: _sub(other, x, alpha=alpha),
     square=lambda x: x * x,
     sign=lambda x: convert(x > 0, x.dtype) - convert(x < 0, x.dtype),
     isnan=lambda x: x != x,

@@ -7,10 +7,8 @@ from typing import Any, NamedTuple
 
 from cute_fp8.language.errors import Line, unsupported
 from cute_fp8.language.host import Host, View
+from cute_fp8.limits import MAX_TERMS
 from mma_support import DType
-
-MAX_TERMS = 4096
-MAX_EXTENT = 2**31 - 1
 
 
 class Axis(NamedTuple):

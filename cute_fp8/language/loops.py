@@ -16,9 +16,10 @@ import torch
 
 from cute_fp8.language.errors import invalid, line_of, unsupported
 from cute_fp8.language.floats import spelled
-from cute_fp8.language.graph import MAX_EXTENT, Access, Axis, Term, TileLoop, Trace, current, finest_grain
+from cute_fp8.language.graph import Access, Axis, Term, TileLoop, Trace, current, finest_grain
 from cute_fp8.language.lowering import lower
 from cute_fp8.language.values import Tile, Value
+from cute_fp8.limits import MAX_EXTENT
 from mma_support import DType
 
 _CHANGES = "must do the same for every tile, but {} from one tile to the next; use the tile's .id and torch.where"

@@ -16,6 +16,7 @@ from cute_fp8.language.graph import Access, Axis, Term, TileLoop, Trace
 from cute_fp8.language.host import View
 from cute_fp8.language.packed import ONLY_OPERANDS
 from cute_fp8.language.values import Constant, IntegerConstant
+from cute_fp8.limits import MAX_BUFFERS
 from mma_support import DType
 
 _CONSTANTS = {"0", "1", "-1", "0.0", "1.0", "-1.0", "inf", "-inf", "True", "False"}
@@ -63,6 +64,12 @@ def lower(trace: Trace, loop: TileLoop) -> Launch | None:
         if term.op == "carry":
             k_loops.setdefault(term.attr, []).append(term)
     loops = tuple(lowering.loop(k, carries, trace.fast_accum) for k, carries in k_loops.items())
+    if len(lowering.buffers) > MAX_BUFFERS:
+        raise unsupported(
+            f"a kernel makes at most {MAX_BUFFERS} different loads and stores, not {len(lowering.buffers)}; "
+            "split it into several kernels",
+            loop.line,
+        )
     nodes, buffers = tuple(lowering.nodes), tuple(lowering.buffers)
     program = ir.Program(identifier(trace.name), buffers, tuple(lowering.scalars), nodes, loops, written, offsets)
     sizes = {name: axis.size for axis, name in lowering.axes.items()}

@@ -1,22 +1,18 @@
-"""Functions that rearrange a tile's dimensions or reduce over them."""
+"""Functions that rearrange a tile's dimensions."""
 
-import functools
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
-from cute_fp8.language.errors import invalid, line_of, unsupported
-from cute_fp8.language.graph import Axis, current
+from cute_fp8.language.errors import invalid, unsupported
+from cute_fp8.language.graph import Axis
 from cute_fp8.language.values import (
     FUNCTIONS,
     Axes,
     Tile,
     Value,
-    apply,
     as_value,
     broadcast,
-    convert,
-    describe,
     spelled_as,
 )
 
@@ -74,7 +70,7 @@ def _unsqueeze(x: Value, dim: int) -> Value:
     return x.along((*x.axes[:at], None, *x.axes[at:]))
 
 
-def _dims(x: Value, dim: Any) -> list[int]:
+def dims_of(x: Value, dim: Any) -> list[int]:
     if dim is None or dim == () or dim == []:
         return list(range(x.ndim))
     return sorted({_dim(each, x.ndim) for each in _flat([dim])})
@@ -82,7 +78,7 @@ def _dims(x: Value, dim: Any) -> list[int]:
 
 @spelled_as("squeeze")
 def _squeeze(x: Value, dim: Any = None) -> Value:
-    dims = _dims(x, dim)
+    dims = dims_of(x, dim)
     return x.along(axis for at, axis in enumerate(x.axes) if not (at in dims and _single(axis)))
 
 
@@ -121,57 +117,10 @@ def _expand(x: Value, *shape: Any) -> Value:
     return x.along(broadcast(x.axes, axes_of(sizes)))
 
 
-def _reduce(kind: Literal["sum", "amax", "amin"], x: Any, dim: Any = None, keepdim: bool = False) -> Value:
-    x = as_value(x)
-    dims = _dims(x, dim)
-    dtype = x.dtype
-    if kind == "sum" and not dtype.is_floating_point:
-        dtype = torch.int64 if dtype is torch.int64 else torch.int32
-    wide = convert(x, torch.float32 if x.dtype.is_floating_point or x.dtype is torch.bool else dtype)
-    term = wide.term
-    for axis in (x.axes[at] for at in dims):
-        if axis is None or axis.block == 1:
-            continue
-        if axis.block is None:
-            raise unsupported(
-                f"the {kind} of {describe(x.axes)} would depend on the tile's size; pass block_size= to the cl.tile "
-                "of an output axis. Along K, only cl.dot can sum"
-            )
-        term = current().record("reduce", term.dtype, (term,), (kind, axis))
-        term.line = line_of()
-        term.grain[axis] = axis.block if term.grain.get(axis, 1) % axis.block else term.grain.get(axis, axis.block)
-    axes = tuple(None if at in dims else axis for at, axis in enumerate(x.axes) if keepdim or at not in dims)
-    return convert(Value(term, wide.dtype, axes), dtype)
-
-
-@spelled_as("sum")
-def _sum(x: Any, dim: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Value:
-    return _reduce("sum", as_value(x).to(dtype), dim, keepdim)
-
-
-@spelled_as("mean")
-def _mean(x: Value, dim: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Value:
-    mean = _sum(x, dim, keepdim, dtype=torch.float32)
-    for axis in filter(None, (x.axes[at] for at in _dims(x, dim))):
-        mean = mean / (Tile(axis).end - Tile(axis).begin)
-    return convert(mean, dtype or x.dtype)
-
-
-def _extreme(kind: Literal["amax", "amin"], op: str, x: Any, other: Any = None, *args: Any, **kwargs: Any) -> Value:
-    if type(other) is int or args or kwargs:
-        raise unsupported(f"`{kind[1:]}` along a dimension also gives indices, which kernels lack; write `{kind}`")
-    return _reduce(kind, x) if other is None else apply(op, x, other)
-
-
 FUNCTIONS.update(
-    amax=functools.partial(_reduce, "amax"),
-    amin=functools.partial(_reduce, "amin"),
-    any=lambda x, dim=None, keepdim=False: _reduce("amax", x.bool(), dim, keepdim),
-    all=lambda x, dim=None, keepdim=False: _reduce("amin", x.bool(), dim, keepdim),
-    max=functools.partial(_extreme, "amax", "maximum"),
-    min=functools.partial(_extreme, "amin", "minimum"),
     t=lambda x: x.T,
     dim=lambda x: x.ndim,
     size=lambda x, dim=None: x.shape if dim is None else x.shape[_dim(dim, x.ndim)],
+    outer=lambda x, vec2: as_value(x)[:, None] * as_value(vec2)[None, :],
     expand_as=lambda x, other: _expand(x, other.shape),
 )

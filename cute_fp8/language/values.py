@@ -56,7 +56,8 @@ def dispatch(name: str, *args: Any, **kwargs: Any) -> Any:
     except TypeError as error:
         if error.__traceback__ and error.__traceback__.tb_next:
             raise
-        raise unsupported(f"the tile language's `{name}` does not take these arguments: {error}") from None
+        reason = str(error).partition("() ")[2] or error
+        raise unsupported(f"the tile language's `{name}` does not take these arguments: {reason}") from None
     if not in_place:
         return result
     target = args[0]
@@ -96,6 +97,7 @@ class Proxy:
     __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
     __eq__, __ne__ = _operator("eq"), _operator("ne")
     __neg__, __pos__, __abs__, __invert__ = _operator("neg"), _operator("pos"), _operator("abs"), _operator("invert")
+    __round__, __floor__, __ceil__ = _operator("round"), _operator("floor"), _operator("ceil")
     __getitem__, __setitem__ = _operator("getitem"), _operator("setitem")
 
     @classmethod
@@ -130,7 +132,7 @@ class Value(Proxy):
 
     @property
     def shape(self) -> tuple["Tile | int", ...]:
-        return tuple(1 if axis is None else Tile(axis) for axis in self.axes)
+        return tuple(1 if axis is None else Size(axis) for axis in self.axes)
 
     @property
     def ndim(self) -> int:
@@ -206,6 +208,12 @@ class Tile(Proxy):
         return f"Tile({self.axis.size})"
 
 
+class Size(Tile):
+    """An entry of a value's shape. In arithmetic it means the number of positions in the tile."""
+
+    __slots__ = ()
+
+
 class Constant(float):
     """A number that is part of a function's definition, and so of the compiled kernel."""
 
@@ -235,7 +243,7 @@ def operand(given: Any) -> Any:
     if type(given) in (Value, int, float, bool, FloatArgument, Constant, IntegerConstant):
         return given
     if isinstance(given, Tile):
-        return given.index
+        return given.end - given.begin if type(given) is Size else given.index
     if isinstance(given, torch.Tensor):
         return FUNCTIONS["load"](given, ...)
     if isinstance(given, numbers.Real):

@@ -23,6 +23,7 @@ from cute_fp8.language.interpreter import interpret
 from cute_fp8.language.lowering import Launch
 from cute_fp8.language.values import Proxy
 from cute_fp8.launch import layouts
+from cute_fp8.limits import MAX_EXTENT, MAX_STRIDE_BYTES
 from cute_fp8.overlap import capturing, launch_in_graph
 from mma_support import BackendUnsupported
 
@@ -137,9 +138,7 @@ class Writer:
         if device.type == "meta":
             rehearsed = options.backend == "cute" and extents.b > 0
             problem = self.binding.problem(launch, devices.named_target("sm_90a"))
-            source_for = self.constant(
-                lambda target: specialize(problem._replace(target=target), options.config).source
-            )
+            source_for = self.constant(lambda gpu: specialize(problem._replace(target=gpu), options.config).source)
             return [*lines, f"{self.constant(devices.rehearse)}({source_for})"] if rehearsed else []
 
         problem = self.binding.problem(launch, devices.target(device))
@@ -183,11 +182,23 @@ class Writer:
 def specialize(problem: Problem, config: Config, launch: Launch | None = None) -> backend.Launchable:
     """The back end's kernel for a problem, or its refusal with the line of the user's loop."""
     try:
-        return backend.specialize(problem, config)
+        return _within_limits(problem, backend.specialize(problem, config))
     except BackendUnsupported as error:
         if launch is None:
             raise
         raise unsupported(str(error), launch.line) from None
+
+
+def _within_limits(problem: Problem, launchable: backend.Launchable) -> backend.Launchable:
+    (batches, m, n, _), config, program = problem.extents, launchable.config, problem.program
+    rows, columns = (config.tile_m or 1) * (config.cluster_m or 1), (config.tile_n or 1) * (config.cluster_n or 1)
+    tiles = (batches if program.offsets is None else 1) * -(-m // rows) * -(-n // columns)
+    if tiles > MAX_EXTENT:
+        raise BackendUnsupported(f"a launch has at most {MAX_EXTENT} tiles, and this one needs {tiles}; split the call")
+    for buffer, layout in zip(program.buffers, problem.layouts, strict=True):
+        if (stride := max(layout.strides, default=0) * buffer.dtype.bits // 8) > MAX_STRIDE_BYTES:
+            raise BackendUnsupported(f"`{buffer.name}` has a stride of {stride} bytes, but strides must be below 2^40")
+    return launchable
 
 
 def _check_devices(launch: Launch) -> None:

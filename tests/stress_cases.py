@@ -70,6 +70,7 @@ VARIANTS = {
     "MXFP8": Recipe(scalings=MX, scale_dtype=E8M0),
     "mixed": Recipe((BF16, E4M3), (None, "row"), config=cf.Config(tile_m=16)),
     "mixed blocks": Recipe((FP16, torch.int8), (None, (1, 128)), config=_WHOLE_K(tile_m=128)),
+    "INT4": Recipe((BF16, torch.int4), (None, (1, 128)), config=cf.Config(tile_m=16)),
     "batches": Recipe((E5M2, E4M3), ("tensor", "tensor"), form="batches", out_transposed=True),
     "groups": Recipe(form="groups", bias=FP32, config=cf.Config(16, swap=True)),
     "groups with blocks": Recipe(scalings=BLOCK, form="groups", config=cf.Config(128, 128, False)),
@@ -84,7 +85,8 @@ def random_recipe(rng):
     scalings = pick([("tensor", "tensor"), ("row", "row"), BLOCK, MX, *[(pick(every), pick(every))] * 2])
     if rng.random() < 0.3:
         wide = pick([BF16, FP16])
-        dtypes, scalings = (wide, pick([wide, E4M3, E4M3, E5M2, torch.int8, torch.uint8])), (None, scalings[1])
+        narrow = pick([wide, E4M3, E4M3, E5M2, torch.int8, torch.uint8, torch.int4, torch.int4])
+        dtypes, scalings = (wide, narrow), (None, scalings[1] or ("row" if narrow == torch.int4 else None))
         if rng.random() < 0.2:
             dtypes, scalings = dtypes[::-1], scalings[::-1]
     form = pick(["matrix"] * 5 + ["batches", "shared a", "shared b", "groups", "groups"])
@@ -200,7 +202,10 @@ class Case:
             return self._placed(name, x, **layout)[0]
         across = x.scale.dim() >= 2 and not layout["stacked"] and self.rng.random() < 0.5
         scale = self._placed(f"{name}.scale", x.scale, self.rng.random() < 0.5, across, layout["stacked"])[0]
-        return cf.ScaledTensor(self._placed(name, x.data, **layout)[0], scale, x.scaling)
+        data = self._placed(name, x.data, **layout)[0]
+        if x.dtype == torch.int4:
+            return cf.ScaledTensor.from_int4(data, scale, x.scaling, k=x.shape[-1])
+        return cf.ScaledTensor(data, scale, x.scaling)
 
     def _placed(self, name, x, aligned=True, transposed=False, stacked=False, margin=2):
         """A copy of `x` with gaps between lines and, unless `stacked`, batches; and its buffer, as integers."""

@@ -26,6 +26,7 @@ def test_the_demo_without_a_gpu_compiles_for_one(tmp_path):
     assert "no GPU" in done.stdout
     assert "Compiled its sm_90a kernel" in done.stdout
     assert " 0 KiB" not in done.stdout
+    assert "Warning" not in done.stderr
 
 
 @pytest.mark.gpu

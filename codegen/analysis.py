@@ -50,10 +50,16 @@ def is_vector(buffer: Buffer) -> bool:
 
 
 def addends(program: Program, node: int) -> list[int]:
-    """The terms of a sum."""
-    if program.nodes[node].op != "add":
-        return [node]
-    return [term for argument in program.nodes[node].args for term in addends(program, argument)]
+    """The terms of a sum. A partial sum that is used again counts, from then on, as one term."""
+    terms, opened, pending = [], set(), [node]
+    while pending:
+        term = pending.pop()
+        if program.nodes[term].op == "add" and term not in opened:
+            opened.add(term)
+            pending += program.nodes[term].args[::-1]
+        else:
+            terms.append(term)
+    return terms
 
 
 def _used(program: Program, op: str, roots: list[int]) -> list[int]:

@@ -10,7 +10,7 @@ from codegen.config import Config
 from codegen.cost import Shape, grid_clusters
 from codegen.emit import emit
 from codegen.ir import Program
-from codegen.plan import LoopPlan, Plan, Tiling, round_up
+from codegen.plan import WARP_ROWS, LoopPlan, Plan, Tiling, round_up
 from codegen.problem import Problem, Target, packed_along
 from codegen.sizes import Sizes
 from mma_support.architectures import architecture
@@ -112,7 +112,7 @@ def untiled_plan(problem: Problem, facts: Facts) -> Plan:
         for position, loop in enumerate(facts.loops)
     )
     # A block that spans its whole axis may as well be longer, since positions past the edge are ignored.
-    reductions = {(r.axis, round_up(r.block, 16) if r.block >= extents[r.axis] else r.block) for r in facts.reductions}
+    reductions = {(r.axis, round_up(r.block, WARP_ROWS) if r.block >= extents[r.axis] else r.block) for r in facts.reductions}
     return Plan(
         name=program.name if program.name.isidentifier() and program.name.isascii() else "kernel",
         arch=target.arch,

@@ -4,6 +4,7 @@ A step takes as long as the busiest of the units that it uses, a tile is its ste
 its waves of tiles, unless memory is slower still. The constants are fitted to timings on an H100.
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -63,7 +64,8 @@ def _ceil(top: Number, bottom: Number) -> Number:
 
 def _slowest(sharpness: float, *times: Number) -> Number:
     """A soft maximum: units that are nearly as busy as the busiest get in its way."""
-    return sum(np.float32(time * 1e-3) ** np.float32(sharpness) for time in times) ** (1 / sharpness) * 1e3
+    longest = functools.reduce(np.maximum, times)
+    return longest * sum(np.float32(time / longest) ** np.float32(sharpness) for time in times) ** (1 / sharpness)
 
 
 def _room(plan: Plan, shape: Shape) -> Number:
@@ -150,4 +152,4 @@ def microseconds(plan: Plan, shape: Shape, m: Number, c: Constants = H100) -> Nu
         if axis == "n"
     )
     gap = np.where(overlaps, c.overlapped_memory_gap + np.maximum(epilogue - ahead, 0), c.memory_gap + epilogue)
-    return _slowest(c.total_sharpness, compute * 1e-2, (traffic / c.dram_rate + gap) * 1e-2) * 1e2 / c.megahertz
+    return _slowest(c.total_sharpness, compute, traffic / c.dram_rate + gap) / c.megahertz

@@ -33,7 +33,7 @@ class Request(NamedTuple):
 
 @functools.lru_cache(maxsize=128)
 def _candidates(plan: Plan, config: Config, upcast_axis: str | None, can_split: bool) -> list[Tiling]:
-    swaps = (upcast_axis != "m", upcast_axis == "m") if config.swap is None else (config.swap,)
+    swaps = (upcast_axis == "n", upcast_axis != "n") if config.swap is None else (config.swap,)
     found = [legal_tilings(plan, config, swap, upcast_axis, can_split) for swap in swaps]
     if legal := [tilings for tilings in found if isinstance(tilings, Tiling)]:
         return legal

@@ -16,7 +16,7 @@ from codegen.device.control import Value, ptx, select, when
 from codegen.device.fragment import Fragment, element, elementwise
 from codegen.device.schedule import Work
 from codegen.device.vectors import Vectors
-from codegen.plan import WARP_ROWS
+from codegen.plan import WARP_ROWS, round_up
 
 _COMBINE = {"sum": pointwise.add, "amax": pointwise.maximum, "amin": pointwise.minimum}
 _REDUCTION_BARRIER = 1
@@ -55,6 +55,8 @@ class Part:
         return elementwise(fetch)(*clamped) if axes else [[fetch()]]
 
     def reduce(self, values: Fragment, kind: str, axis: str, block: int) -> Fragment:
+        if (axis, block) not in self.context.plan.reductions:
+            block = round_up(block, WARP_ROWS)  # as the plan does for one that spans its whole axis
         kind_of = type(values[0][0])
         if kind == "sum":
             neutral = kind_of(0)

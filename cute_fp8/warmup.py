@@ -4,6 +4,7 @@ The calls are rehearsed on meta tensors, so they choose the kernels that real ca
 """
 
 import copy
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -107,7 +108,7 @@ def _products(weight: ScaledTensor, dtype: torch.dtype, has_bias: bool, weight_o
 
 def _layers(module: torch.nn.Module, seen: set[str]) -> Iterator[_Work]:
     """A copy on the meta device of each FP8 layer that is unlike those before it."""
-    if not isinstance(module, cf.nn.Linear | cf.nn.GatedMLP):
+    if not isinstance(module, cf.nn.Linear | cf.nn.GatedMLP | cf.nn.Experts):
         for child in module.children():
             yield from _layers(child, seen)
         return
@@ -116,5 +117,12 @@ def _layers(module: torch.nn.Module, seen: set[str]) -> Iterator[_Work]:
     if description not in seen:
         seen.add(description)
         stand_ins = {id(t): torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta") for t in tensors}
-        width = next(layer.in_features for layer in module.modules() if hasattr(layer, "in_features"))
-        yield width, copy.deepcopy(module, stand_ins).to("meta")
+        width: Any = next(layer.in_features for layer in module.modules() if hasattr(layer, "in_features"))
+        twin = copy.deepcopy(module, stand_ins).to("meta")
+        yield width, functools.partial(_routed, twin) if isinstance(twin, cf.nn.Experts) else twin
+
+
+def _routed(experts: torch.nn.Module, x: torch.Tensor) -> None:
+    """Which experts a row goes to changes no kernel, but how many does."""
+    shape = len(x), getattr(getattr(experts, "config", None), "num_experts_per_tok", 1)
+    experts(x, x.new_empty(shape, dtype=torch.int64), x.new_empty(shape))

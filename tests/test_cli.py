@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+from models import mixture
 from processes import python
 
 import cute_fp8 as cf
@@ -110,6 +111,15 @@ def test_a_model_is_rehearsed_and_left_as_it_was(planned):
     assert torch.equal(model(x), before)
     with devices.rehearsal(devices.named_target("sm_90a")) as needed, torch.no_grad():
         model.to("meta")(x.to("meta"))
+    assert needed
+    assert needed <= planned
+
+
+def test_stacked_experts_are_foreseen(planned):
+    model = cf.convert(mixture(), progress=False)
+    cf.precompile(model, m=[5, 700], arch="sm_90a")
+    with devices.rehearsal(devices.named_target("sm_90a")) as needed, torch.no_grad():
+        model.model.layers[0].mlp.to("meta")(torch.empty(1, 700, 256, dtype=torch.bfloat16, device="meta"))
     assert needed
     assert needed <= planned
 

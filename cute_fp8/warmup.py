@@ -32,7 +32,7 @@ class Precompiled(NamedTuple):
 
 
 def precompile(
-    weights: torch.nn.Module | Iterable[tuple[int, int] | ScaledTensor],
+    weights: torch.nn.Module | ScaledTensor | Iterable[tuple[int, int] | ScaledTensor],
     *,
     scaling: Any = "row",
     m: int | Iterable[int] = range(1, 16385),
@@ -55,7 +55,8 @@ def precompile(
         if isinstance(weights, torch.nn.Module):
             work = list(_layers(weights, set()))
         else:
-            work = [_products(weight, dtype, bias, weight_only) for weight in _weights(weights, scaling)]
+            given = [weights] if isinstance(weights, ScaledTensor) else weights
+            work = [_products(weight, dtype, bias, weight_only) for weight in _weights(given, scaling)]
         if not work:
             raise ValueError(
                 "there is nothing to compile: give weights, or a model after `convert` or `load_checkpoint`"

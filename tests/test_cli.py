@@ -115,6 +115,11 @@ def test_a_model_is_rehearsed_and_left_as_it_was(planned):
     assert needed <= planned
 
 
+def test_one_packed_weight_is_rehearsed(planned):
+    weight = cf.quantize(torch.randn(256, 512), (1, 128), dtype=torch.int4)
+    assert cf.precompile(weight, m=16, weight_only=True, arch="sm_90a").kernels == len(planned) == 1
+
+
 def test_stacked_experts_are_foreseen(planned):
     model = cf.convert(mixture(), progress=False)
     cf.precompile(model, m=[5, 700], arch="sm_90a")

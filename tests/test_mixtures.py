@@ -56,6 +56,30 @@ def test_copies_and_checkpoints(tmp_path, options):
         assert torch.equal(twin(tokens).logits, model(tokens).logits)
 
 
+@torch.no_grad()
+def test_a_checkpoint_laid_out_as_deepseek_v3(tmp_path):
+    """Block scales, a shared expert, a router's bias in FP32, and a draft layer that the model lacks."""
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 128, "moe_intermediate_size": 128, "q_lora_rank": 64, "kv_lora_rank": 64, "vocab_size": 64}
+    counts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "num_hidden_layers": 1}
+    config = transformers.DeepseekV3Config(
+        first_k_dense_replace=0, num_attention_heads=2, num_key_value_heads=2, **sizes, **counts
+    )
+    model, tokens = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16), torch.arange(9)[None]
+    router = model.model.layers[0].mlp.gate
+    router.e_score_correction_bias = 4 + torch.rand(4) / 100  # all equal in BF16
+    cf.save_checkpoint(cf.convert(model.eval(), (128, 128), progress=False), tmp_path, progress=False)
+    file = tmp_path / "model.safetensors"
+    tensors = {name.replace("weight_scale", "weight_scale_inv"): t for name, t in load_file(file).items()}
+    save_file(tensors | {"model.layers.61.enorm.weight": torch.ones(128)}, file)
+    config.quantization_config = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
+    config.save_pretrained(tmp_path)
+    loaded = cf.load_checkpoint(empty_from(tmp_path), tmp_path, progress=False)
+    assert isinstance(loaded.get_submodule(EXPERTS), cf.nn.Experts)
+    assert torch.equal(loaded.model.layers[0].mlp.gate.e_score_correction_bias, router.e_score_correction_bias)
+    assert torch.equal(loaded(tokens).logits, model(tokens).logits)
+
+
 @pytest.fixture
 def static(tmp_path):
     """The tensors of a modelopt checkpoint in `tmp_path`, in which each expert has scales of its own."""

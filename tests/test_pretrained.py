@@ -1,55 +1,55 @@
 """Real models, and checkpoints that go to and from other libraries."""
 
 import copy
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
-from models import llama
+from models import empty_from, llama, mixture
 from reference import real, relative_error
 
 import cute_fp8 as cf
 
 transformers = pytest.importorskip("transformers")
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TEXT = """The ferry leaves the harbour at seven in the morning and reaches the island a little before nine. In winter \
-it carries mostly letters, flour and fuel, and the crew know every passenger by name. In summer the deck is full of \
-visitors with bicycles, who come for the long beaches and the birds. The island has one school, two shops and a \
-lighthouse that has not needed a keeper for forty years. Most families once lived by fishing, but the catch grew \
-smaller each season, and many young people moved to the city to find work. Some have now come back, because a new \
-cable under the sea lets them work from home. They have repaired the old houses, planted apple trees behind the church and \
-opened a small bakery. When a storm stops the ferry, nobody is much worried. People check on their neighbours, share \
-what they have in the kitchen, and wait for the wind to drop. The teacher says that the children like those days best, \
-since lessons end early and they can watch the waves break over the harbour wall. By the next morning the sea is \
-usually calm again, and the sound of the engine tells everyone that the bread flour and the newspapers have arrived."""
+perplexity = runpy.run_path(str(Path(__file__).parent.parent / "benchmarks" / "perplexity.py"))
+MODEL, losses = perplexity["MODEL"], perplexity["losses"]
 
 
 def loaded(folder):
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
-    return cf.load_checkpoint(model.eval(), folder, progress=False)
+    return cf.load_checkpoint(empty_from(folder), folder, progress=False)
 
 
 @pytest.fixture(scope="module")
 def pretrained():
     try:
         model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
-        tokens = transformers.AutoTokenizer.from_pretrained(MODEL)(TEXT, return_tensors="pt").input_ids
+        runs = perplexity["passages"](MODEL, perplexity["REFERENCE"], 3)
     except OSError as error:
         pytest.skip(f"{MODEL} cannot be fetched: {error}")
-    with torch.no_grad():
-        return model, tokens, model(tokens, labels=tokens).loss.exp().item()
+    return model, runs, losses(model, runs)
 
 
 @pytest.mark.parametrize("scaling", ["row", (128, 128)])
 @torch.no_grad()
 def test_a_pretrained_model_keeps_its_perplexity(pretrained, tmp_path, scaling):
-    original, tokens, expected = pretrained
+    """Within 3%, give or take the sampling error of a text this short. The benchmark reads a longer one."""
+    original, runs, before = pretrained
     model = cf.convert(copy.deepcopy(original), scaling, progress=False)
-    perplexity = model(tokens, labels=tokens).loss.exp().item()
-    print(f"perplexity on {tokens.numel()} tokens: {expected:.3f} in BF16, {perplexity:.3f} with {scaling} scales")
-    assert perplexity == pytest.approx(expected, rel=0.03)
+    growth, error = perplexity["growth"](before, losses(model, runs))
+    assert error < 0.008 and abs(growth) < 0.03 + 2 * error
     cf.save_checkpoint(model, tmp_path, progress=False)
-    assert torch.equal(loaded(tmp_path)(tokens[:, :8]).logits, model(tokens[:, :8]).logits)
+    assert torch.equal(loaded(tmp_path)(runs[:1, :8]).logits, model(runs[:1, :8]).logits)
+
+
+def test_a_model_made_with_empty_weights_is_tied_again(tmp_path):
+    model = cf.convert(llama(tie_word_embeddings=True), progress=False)
+    cf.save_checkpoint(model, tmp_path, progress=False)
+    with pytest.importorskip("accelerate").init_empty_weights():
+        empty = llama(tie_word_embeddings=True)
+    cf.load_checkpoint(empty, tmp_path, progress=False)
+    assert empty.lm_head.weight is empty.model.embed_tokens.weight
+    assert torch.equal(empty.lm_head.weight, model.lm_head.weight)
 
 
 def assert_same_weights(ours, theirs):
@@ -83,6 +83,14 @@ def test_transformers_loads_what_we_save(tmp_path, options):
     theirs = decompressed(tmp_path)
     assert relative_error(theirs(tokens).logits, real(model(tokens).logits)) < 0.1
     assert_same_weights(model, theirs)
+
+
+@torch.no_grad()
+def test_transformers_loads_the_experts_that_we_save(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    model, tokens = cf.convert(mixture(), progress=False), torch.randint(64, (1, 9))
+    cf.save_checkpoint(model, tmp_path, progress=False)
+    assert relative_error(decompressed(tmp_path)(tokens).logits, real(model(tokens).logits)) < 0.1
 
 
 @pytest.mark.parametrize("preset", ["FP8", "FP8_DYNAMIC", "FP8_BLOCK", "MXFP8"])

@@ -56,6 +56,8 @@ def tensor_parallel_inference(mesh):
     for scaling in ("row", (128, 128)):  # shards of 192 end inside a block
         model = block(384, scaling=scaling, weight_only=True).bfloat16()
         assert_near(parallel(model, mesh)(x.bfloat16()), model(x.bfloat16()), 0.01)
+    with pytest.raises((ValueError, RuntimeError), match=r"int4|floating point"):  # older torch shards no integers
+        parallel(block(dtype=torch.int4, weight_only=True), mesh)
     with pytest.raises(ValueError, match="multiples of 32"):
         parallel(block(144, scaling=(128, 128)), mesh)
 

@@ -3,6 +3,7 @@
 import copy
 import functools
 import os
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from cute_fp8.checkpoint.schemes import Scheme, read_schemes
 from cute_fp8.layer_options import E4M3, E8M0
 from cute_fp8.nn import fusing
 from cute_fp8.nn.codes import check_layer, is_sharded
-from cute_fp8.nn.converting import Model, unwrapped
+from cute_fp8.nn.converting import Model, declared, matches, unwrapped
 from cute_fp8.nn.experts import Experts, Stack, is_stacked, make_experts, shapes_of
 from cute_fp8.nn.linear import is_linear, make_quantized, shape_of
 from cute_fp8.scaled_tensor import ScaledTensor
@@ -77,6 +78,7 @@ class _Plan:
     def __init__(self, model: Module, tensors: Tensors, device: torch.device | None, options: dict[str, Any]) -> None:
         self.model, self.tensors, self.device, self.options = model, tensors, device, options
         self.unread = set(tensors.places)
+        self.wide = declared(model, "_keep_in_fp32_modules_strict")  # such as the biases that choose experts
         self.quantized: set[str] = set()  # the prefixes of the weights that have been checked
 
     def steps(self, schemes: Callable[[str], Scheme], strict: bool) -> list[Step]:
@@ -97,9 +99,11 @@ class _Plan:
         rest = {name: tensor for name, tensor in state.items() if name not in replaced}
         steps += [self._plain(names, rest[names[0]]) for names in self._aliases(rest)]
         linears |= self.quantized
+        spare = declared(self.model, "_keys_to_ignore_on_load_unexpected")  # such as DeepSeek-V3's draft layer
         for name in sorted(self.unread):
             in_layer = name.removesuffix(_last(name)) in linears
-            if _last(name) not in _UNUSED and (strict or in_layer):
+            unwanted = not in_layer and (not strict or any(re.search(pattern, name) for pattern in spare))
+            if not (unwanted or _last(name) in _UNUSED):
                 hint = "" if in_layer else "; strict=False passes over whole modules"
                 raise ValueError(f"the model has no use for {name}{hint}")
         computed = [name for name, buffer in self.model.named_buffers() if buffer.is_meta and name not in state]
@@ -210,8 +214,9 @@ class _Plan:
 
     def _load_plain(self, source: str, names: list[str]) -> None:
         own = getattr(_owner(self.model, source), _last(source))
-        value = self.tensors.read(source, self._place(own), own.dtype)
-        if own.device == value.device:
+        wide = self.tensors.kind(source) == "F32" and any(matches(source, pattern) for pattern in self.wide)
+        value = self.tensors.read(source, self._place(own), None if wide else own.dtype)
+        if (own.device, own.dtype) == (value.device, value.dtype):
             own.copy_(value)
             value = own
         elif isinstance(own, Parameter):

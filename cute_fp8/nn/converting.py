@@ -106,12 +106,12 @@ def _skipper(skip: Skip, names: Iterable[str]) -> Callable[[str, Module], bool]:
         return skip
     patterns = [skip] if isinstance(skip, str) else list(skip)
     for pattern in patterns:
-        if not isinstance(pattern, str) or not any(_matches(name, pattern) for name in names):
+        if not isinstance(pattern, str) or not any(matches(name, pattern) for name in names):
             raise ValueError(f"skip has {pattern!r}, which matches no name in model.named_modules()")
-    return lambda name, _: any(_matches(name, pattern) for pattern in patterns)
+    return lambda name, _: any(matches(name, pattern) for pattern in patterns)
 
 
-def _matches(name: str, pattern: str) -> bool:
+def matches(name: str, pattern: str) -> bool:
     """Whether the pattern matches whole parts of the dotted name."""
     return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
@@ -122,15 +122,15 @@ def _heads(model: Module) -> list[Module]:
     return [module for module in found if module is not None]
 
 
+def declared(model: Module, attribute: str) -> set[str]:
+    """The patterns that a transformers model and its parts list under that name."""
+    return {pattern for module in model.modules() for pattern in getattr(module, attribute, None) or ()}
+
+
 def _sensitive(modules: dict[str, Module]) -> list[Module]:
     """Routers, where a small error picks another expert, and what a transformers model wants kept in FP32."""
-    patterns = {
-        pattern
-        for module in modules.values()
-        for attribute in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
-        for pattern in getattr(module, attribute, None) or ()
-    }
-    found = [module for name, module in modules.items() if any(_matches(name, pattern) for pattern in patterns)]
+    patterns = declared(modules[""], "_keep_in_fp32_modules") | declared(modules[""], "_keep_in_fp32_modules_strict")
+    found = [module for name, module in modules.items() if any(matches(name, pattern) for pattern in patterns)]
     mixtures = [module for module in modules.values() if "experts" in module._modules]
     return found + [child for module in mixtures for name, child in module.named_children() if name in _ROUTERS]
 

@@ -51,7 +51,7 @@ def check(what: str, out: Tensor, expected: Tensor, tolerance: float) -> None:
         show(f"WRONG {what}", f"the relative error is {error:.2g}, above {tolerance}")
 
 
-def timed(label: str, side: Side, call: Callable[[], Tensor], device: str) -> Entry:
+def timed(label: str, side: Side, call: Callable[[], Any], device: str) -> Entry:
     """The call in a CUDA graph, whose result is checked against the call's own. The CPU only repeats the call."""
     expected, run = call(), call
     if device == "cuda":

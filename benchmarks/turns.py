@@ -36,7 +36,8 @@ class Turns(contextlib.AbstractContextManager):
 
     def __init__(self, jobs: dict[str, Job]) -> None:
         self.failures = 0
-        self._start, self._workers = time.monotonic(), {}
+        self._start = time.monotonic()
+        self._workers: dict[Any, tuple[str, Any]] = {}  # each pipe's job and process
         self._lines: dict[str, dict[Any, Any]] = collections.defaultdict(dict)  # each side's pipe
         context = multiprocessing.get_context("spawn")
         for name, job in jobs.items():
@@ -51,10 +52,10 @@ class Turns(contextlib.AbstractContextManager):
 
     def prepare(self, seconds: float) -> None:
         """Returns once each job is ready, or `seconds` after the start."""
-        pending = dict.fromkeys(self._workers)
+        pending = list(self._workers)
         while pending:
-            for pipe in wait(list(pending), max(self._start + seconds - time.monotonic(), 0)) or list(pending):
-                del pending[pipe]
+            for pipe in wait(pending, max(self._start + seconds - time.monotonic(), 0)) or list(pending):
+                pending.remove(pipe)
                 for label, side in self._receive(pipe, 0) or ():
                     self._lines[label][side] = pipe
                 print(f"# {self._workers[pipe][0]}: {time.monotonic() - self._start:.0f} s", flush=True)
@@ -91,7 +92,8 @@ def _serve(pipe: Any, job: Job) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     tqdm.set_lock(threading.RLock())  # its own lock would leak when the process is killed
-    laps, problem = {}, None
+    laps: dict[tuple[str, Any], Callable[[], float]] = {}
+    problem = None
     try:
         for label, side, lap in job():
             laps[label, side] = lap

@@ -46,7 +46,7 @@ class Turns(contextlib.AbstractContextManager):
             self._workers[pipe][1].start()
             other_end.close()
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *error: Any) -> None:
         for _, process in self._workers.values():
             process.kill()
 

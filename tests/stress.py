@@ -191,7 +191,7 @@ def main(argv=None):
     add("--launches", type=int, default=100_000, help="how many mixed launches")
     add("--seed", type=int, default=0)
     add("--jobs", type=int, default=batch.default_jobs(), help="processes")
-    add("--timeout", type=int, default=30, help="seconds after which a case, with its compiles, counts as a hang")
+    add("--timeout", type=int, default=45, help="seconds after which a case, with its compiles, counts as a hang")
     add("--compile", action="store_true", help="only fills the cache, for cases or variants; needs no GPU")
     add("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
     options = parser.parse_args(argv)

@@ -6,6 +6,7 @@ python benchmarks/calibrate.py fit times.pickle
 """
 
 import argparse
+import collections
 import itertools
 import math
 import pickle
@@ -62,17 +63,30 @@ class Race(NamedTuple):
     microseconds: Sequence[float] = ()
 
     def predicted(self, constants: cost.Constants = cost.H100) -> np.ndarray:
-        request, times = backend.request_of(self.problem, Config()), np.zeros(len(self.tilings))
-        fields = np.array(self.tilings).T
-        for swap in (False, True):
-            if (those := fields[0] == swap).any():
-                plan = request.plan._replace(tiling=Tiling(swap, *fields[1:, those]))
-                times[those] = cost.microseconds(plan, request.shape, self.problem.extents.m, constants)
-        return times
+        return predictor([self])(constants)[0]
 
     def launchables(self) -> list[backend.Launchable]:
         plan = backend.request_of(self.problem, Config()).plan
         return [backend.launchable(self.problem, plan._replace(tiling=tiling)) for tiling in self.tilings]
+
+
+def predictor(races: list[Race]) -> Callable[[cost.Constants], list[np.ndarray]]:
+    """The model's times for each race. All that share a plan are worked out in one call."""
+    groups, starts = collections.defaultdict(list), np.cumsum([0, *(len(race.tilings) for race in races)])
+    for race, start in zip(races, starts, strict=False):
+        plan, (b, n, (k,), *others), *_ = backend.request_of(race.problem, Config())
+        for at, (swap, *fields) in enumerate(race.tilings, start):
+            groups[plan, swap, *others].append((at, b, race.problem.extents.m, n, k, *fields))
+    columns = {key: np.array(rows).T for key, rows in groups.items()}
+
+    def predict(constants: cost.Constants) -> list[np.ndarray]:
+        times = np.zeros(starts[-1])
+        for (plan, swap, *others), (at, b, m, n, k, *fields) in columns.items():
+            tiled = plan._replace(tiling=Tiling(swap, *fields))
+            times[at] = cost.microseconds(tiled, cost.Shape(b, n, (k,), *others), m, constants)
+        return np.split(times, starts[1:-1])
+
+    return predict
 
 
 def problem_of(kind: str, shape: suites.Shape) -> Problem:
@@ -99,7 +113,7 @@ class _Memory:
     def __init__(self) -> None:
         values = torch.randn(_POOL_ELEMENTS, dtype=torch.bfloat16, device="cuda")
         pools = [values, values.to(torch.float8_e4m3fn), torch.rand(_POOL_ELEMENTS // 16, device="cuda")]
-        pools += [torch.full_like(pools[1], 1.0, dtype=torch.float8_e8m0fnu)]
+        pools += [torch.full_like(values, 127, dtype=torch.uint8).view(torch.float8_e8m0fnu)]
         self._pools: dict[DType | None, torch.Tensor] = {to_dtype(pool.dtype): pool for pool in pools}
         self._pools |= {DType.I4: pools[1], None: torch.empty_like(values)}
         self._used = dict.fromkeys(self._pools, 0)
@@ -126,10 +140,12 @@ class _Memory:
 def _graph(race: Race, launchable: backend.Launchable, memory: _Memory, calls: int) -> torch.cuda.CUDAGraph:
     entry = cache.load(launchable.source, race.problem.target.arch)
     words, stream = (c_int64 * len(launchable.words))(*launchable.words), torch.cuda.current_stream().cuda_stream
+    scalars = [0.01] * len(race.problem.program.scalars)
+    entry(addressof(words), *memory.addresses(race.problem), *scalars, 0, stream)  # loads the kernel
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin()
     for _ in range(calls):
-        overlap.launch_in_graph(entry, [addressof(words), *memory.addresses(race.problem)], stream, [], [])
+        overlap.launch_in_graph(entry, [addressof(words), *memory.addresses(race.problem), *scalars], stream, [], [])
     graph.capture_end()
     return graph
 
@@ -156,16 +172,22 @@ def fit(measured: list[Race], start: cost.Constants = cost.H100) -> cost.Constan
     """Least squares on the logarithms. Only the order within a race matters, and most of all that of its leaders."""
     from scipy.optimize import least_squares
 
+    predict = predictor(measured)
+
     def errors(exponents: np.ndarray) -> np.ndarray:
         constants, found = cost.Constants(*(start * np.exp(exponents)).tolist()), [0.05 * exponents]
-        for race in measured:
-            times, predicted = np.array(race.microseconds), race.predicted(constants)
+        for race, predicted in zip(measured, predict(constants), strict=True):
+            times = np.array(race.microseconds)
             error, weights = np.log(predicted / times), (times.min() / np.minimum(times, 1.05 * predicted)) ** 3
             weights = np.minimum(weights, 1)
             found.append(weights * (error - 0.75 * np.average(error, weights=weights)))
         return np.concatenate(found)
 
-    best = least_squares(errors, np.zeros(len(start)), loss="soft_l1", f_scale=0.04, diff_step=1e-2, max_nfev=25)
+    def slopes(exponents: np.ndarray) -> np.ndarray:
+        here = errors(exponents)
+        return np.array([errors(exponents + nudge) - here for nudge in 0.01 * np.eye(len(start))]).T / 0.01
+
+    best = least_squares(errors, np.zeros(len(start)), slopes, loss="soft_l1", f_scale=0.04, max_nfev=25)
     return cost.Constants(*(float(f"{value:.3g}") for value in start * np.exp(best.x)))
 
 

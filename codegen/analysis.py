@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from codegen.ir import Buffer, Carry, Loop, Program, Reduce, held_as
 from codegen.problem import Target
-from mma_support import Atom, BackendUnsupported, DType, find_atom
+from mma_support import Atom, BackendUnsupported, DType, architecture, find_atom
 
 PROMOTION_BLOCK = 128  # the most FP8 products that are summed in the tensor cores before an FP32 addition
 
@@ -108,6 +108,11 @@ def split_powers(program: Program, term: int) -> tuple[int, int | None]:
     return term, None
 
 
+def _sums_in_fp32(atom: Atom, target: Target) -> bool:
+    """Only true FP8 instructions have a narrower accumulator."""
+    return atom.a.bits == 16 or (atom.family == "warp" and architecture(target.arch).imitates_warp_fp8)
+
+
 def _loop_facts(program: Program, loop: Loop, target: Target, later: list[int]) -> LoopFacts:
     updates = [carry.update for carry in loop.carries]
     dots = {}
@@ -120,8 +125,7 @@ def _loop_facts(program: Program, loop: Loop, target: Target, later: list[int]) 
     additive = None not in added
     linear_nodes = _linear_nodes(program, updates)
     linear = all(terms is not None and linear_nodes.issuperset(terms) for terms in added)
-    # Only WGMMA's FP8 accumulator is narrower than FP32.
-    exact = {node for node, dot in dots.items() if loop.fast_accum or dot.atom.a.bits == 16}
+    exact = {node for node, dot in dots.items() if loop.fast_accum or _sums_in_fp32(dot.atom, target)}
     in_place = {
         carry.node
         for carry, terms in zip(loop.carries, added, strict=True)

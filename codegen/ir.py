@@ -137,6 +137,13 @@ class Program(NamedTuple):
                 seen.update(self.nodes[position].args)
         return sorted(seen)
 
+    def weights(self) -> set[int]:
+        """The buffers that an early launch reads ahead: right operands, and what loops load that has no m axis."""
+        updates = (carry.update for loop in self.loops for carry in loop.carries)
+        nodes = [self.nodes[node] for node in self.needed(updates)]
+        scales = {node.attr for node in nodes if node.op == "load" and not self.buffers[node.attr].divisor("m")}
+        return scales | {node.attr[1] for node in nodes if node.op == "dot"}
+
 
 class Extents(NamedTuple):
     """The sizes that a program runs at: `k` has one entry for each loop."""

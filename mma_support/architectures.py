@@ -14,6 +14,7 @@ class Architecture(NamedTuple):
     has_fp8: bool  # whether it has FP8 conversion and multiplication instructions
     shared_memory: int  # the most bytes that one thread block may ask for
     sm_count: int  # of a common card, for planning when the card itself is not at hand
+    imitates_warp_fp8: bool = False  # whether the assembler turns warp-level FP8 MMA into FP16 MMA
 
 
 ARCHITECTURES = {
@@ -22,8 +23,8 @@ ARCHITECTURES = {
         Architecture("sm_80", (8, 0), ("warp",), False, 163 * _KIB, 108),
         Architecture("sm_86", (8, 6), ("warp",), False, 99 * _KIB, 84),
         Architecture("sm_89", (8, 9), ("warp",), True, 99 * _KIB, 142),
-        Architecture("sm_90a", (9, 0), ("hopper", "warp"), True, 227 * _KIB, 132),
-        Architecture("sm_100a", (10, 0), ("warp",), True, 227 * _KIB, 148),
+        Architecture("sm_90a", (9, 0), ("hopper", "warp"), True, 227 * _KIB, 132, True),
+        Architecture("sm_100a", (10, 0), ("warp",), True, 227 * _KIB, 148, True),
         Architecture("sm_120a", (12, 0), ("warp",), True, 99 * _KIB, 170),
     )
 }

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from cute_fp8 import casting, devices, quantization, scaled_tensor
+from cute_fp8 import casting, dequantization, devices, quantization
 
 E4M3, E5M2, E8M0 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu
 FNUZ = (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
@@ -18,7 +18,7 @@ PATHS = ["cpu", pytest.param("hardware", marks=pytest.mark.gpu), pytest.param("s
 
 def on_path(name, monkeypatch):
     """The body of a fixture: yields a path's device, with the software conversions forced if it asks for them."""
-    plans = (casting._plan_cast, quantization._plan, scaled_tensor._plan_dequantize) if name == "software" else ()
+    plans = (casting._plan_cast, quantization._plan, dequantization._plan) if name == "software" else ()
     if plans:
         forced = devices.target()._replace(software_fp8=True)
         monkeypatch.setattr(devices, "target", lambda device=None: forced)

@@ -20,7 +20,7 @@ class Arguments(NamedTuple):
     sizes: Sizes
     addresses: list[Value]
     scalars: list[Value]
-    early: Value  # nonzero if no running kernel writes the right operands
+    early: Value  # nonzero if no running kernel writes what `Program.weights` names
 
     @classmethod
     def on_host(cls, plan: Plan, sizes: Value, *others: Any) -> "Arguments":

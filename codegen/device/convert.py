@@ -51,7 +51,7 @@ def decode(words: Sequence[Uint32], dtype: Format, count: int, software: bool, e
     if dtype in (DType.E4M3, DType.E5M2):
         assert isinstance(dtype, DType)
         pairs = [words[i // 2] >> 16 if i % 2 else words[i // 2] for i in range((count + 1) // 2)]
-        return decode([widen(pair, dtype, DType.F16, software) for pair in pairs], DType.F16, count, software)
+        return decode([widen(pair, dtype, DType.F16, software, True) for pair in pairs], DType.F16, count, software)
     if dtype.bytes == 8:
         longs = [Uint64(words[2 * i]) | Uint64(words[2 * i + 1]) << 32 for i in range(count)]
         if dtype is DType.F64:
@@ -60,15 +60,18 @@ def decode(words: Sequence[Uint32], dtype: Format, count: int, software: bool, e
     return [_value(words[i * dtype.bytes // 4], i * dtype.bytes % 4 * 8, dtype) for i in range(count)]
 
 
-def widen(pair: Uint32, source: DType, target: DType, software: bool) -> Uint32:
-    """The two 8-bit codes in the low 16 bits of `pair`, or the two I4 that are all of it, as packed F16 or BF16."""
+def widen(pair: Uint32, source: DType, target: DType, software: bool, signed_zero: bool = False) -> Uint32:
+    """The two 8-bit codes in the low 16 bits of `pair`, or the two I4 that are all of it, as packed F16 or BF16.
+
+    Keeping the sign of a zero can cost one more instruction, and no sum needs it.
+    """
     half = target is DType.F16
     if source is DType.E5M2 and half:
         return _permute(pair, 0, 0x1404)
     if source is DType.E4M3 and half and not software:
         return _one(Uint32, "cvt.rn.f16x2.e4m3x2 $0, $1;", Uint16(pair))
     if source.is_float:
-        return _widen_float(pair, source, target)
+        return _widen_float(pair, source, target, signed_zero)
     one, no_addend = _twice(0x3C00 if half else 0x3F80), _twice(0x8000)
     if source is DType.I4:  # with its sign flipped, a nibble under the exponent of 1024 or 128 adds 8 more than its value
         offset = 0x6408 if half else 0x4308
@@ -125,7 +128,7 @@ def _fma(a: Uint32, b: Uint32, c: Uint32, dtype: DType) -> Uint32:
     return _one(Uint32, f"fma.rn.{_PAIRS[dtype]} $0, $1, $2, $3;", a, b, c)
 
 
-def _widen_float(pair: Uint32, source: DType, target: DType) -> Uint32:
+def _widen_float(pair: Uint32, source: DType, target: DType, signed_zero: bool) -> Uint32:
     """Moves the fields into place, subnormals included, and corrects the exponent's bias by multiplying."""
     form = MINIFLOATS[source]
     mantissa_bits, bias = (10, 15) if target is DType.F16 else (7, 127)
@@ -137,7 +140,7 @@ def _widen_float(pair: Uint32, source: DType, target: DType) -> Uint32:
     if form.has_infinity:
         return _fma(fields | special & _twice(0x7000), factor, _twice(0x8000), target)
     # The mask reads as NaN or +0. Negated, it can be added without losing the sign of a zero.
-    return _fma(fields, factor, _one(Uint32, f"neg.{_PAIRS[target]} $0, $1;", special), target)
+    return _fma(fields, factor, _one(Uint32, f"neg.{_PAIRS[target]} $0, $1;", special) if signed_zero else special, target)
 
 
 def _runs(floats: Sequence[Float32], length: int) -> list[Sequence[Float32]]:

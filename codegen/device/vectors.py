@@ -114,7 +114,9 @@ class Vectors:
         """Narrow elements arrive inside their aligned words, and are widened where they land."""
         plan = self.context.plan
         if plan.family == "hopper" and not plan.offsets:
-            with when(waited.get() == 0):
+            # Scales that go with the right operands may be read as early as those.
+            of_weights = bool(self.block) and not any(plan.buffer(name).divisor("m") for name in self.sizes)
+            with when((waited.get() == 0) & (self.context.arguments.early == 0 if of_weights else True)):
                 # The next kernel's early loads will soon fill memory's queues, so these must be in L2 by then.
                 for name in self.sizes:
                     for source, _, _ in self._runs(name, work, blocks):

@@ -228,7 +228,7 @@ class _Patch:
         source, target = self.tiling.dtype, output.dtype
         if not factors and not output.transposed and source in _WIDENED and target in _HALVES:
             pairs = [pair for word in self.words[run[0]] for pair in (word, word >> 16)]
-            return [widen(pair, source, target, self.software) for pair in pairs]
+            return [widen(pair, source, target, self.software, signed_zero=True) for pair in pairs]
         results, random = [values[place] for place in run], None
         if factors:
             kind = Float64 if target is DType.F64 else Float32

@@ -25,6 +25,7 @@ class Wgmma(Multiplier):
         self.overlaps = loop.in_place and not context.plan.upcasts(loop) and not loop.vectors
         # Beside busy tensor cores, each instruction of bookkeeping costs about 3 cycles.
         self.unrolls = context.tiling.cols >= _BUSY_COLS and not context.plan.upcasts(loop)
+        self.prepared: list[tuple[Any, ...]] = []  # instructions whose operands are ready
         self.uncommitted = self.running = False
         self.descriptors: dict[str, Any] = {}  # in the first stage, by pass and by instruction
         tiling = context.tiling
@@ -55,6 +56,8 @@ class Wgmma(Multiplier):
         return cute.make_tensor(tcgen05.int_to_smem_descriptor(start), first.layout)
 
     def start(self, sums: Any, add: bool, part: BlockPart, left: str, right: str) -> None:
+        if self.prepared and self.prepared[-1][1] is not sums:
+            self._issue()
         rows, cols, atom = self.oriented(left, right)
         block, in_registers = part.block, self._in_registers(rows, atom)
         instructions = [k // atom.k for k in range(block.offset, block.offset + self.block, atom.k)]
@@ -70,17 +73,23 @@ class Wgmma(Multiplier):
 
         mma, descriptors = self._mma(atom, in_registers), self._descriptors(part, cols)
         col_pass = part.cols.start // self.context.tiling.mma_cols
-        if in_registers or not self.uncommitted:
-            warpgroup.fence()
         for i, row_operand in zip(instructions, row_operands, strict=True):
-            mma.set(warpgroup.Field.ACCUMULATE, add or i != instructions[0])
-            operands = row_operand, descriptors[None, col_pass, i]
-            cute.gemm(mma, sums, *(cute.append_ones(operand, 3) for operand in operands), sums)
-        self.uncommitted = self.running = True
+            self.prepared.append((mma, sums, add or i != instructions[0], row_operand, descriptors[None, col_pass, i]))
         if not add:
             self._commit()
 
+    def _issue(self) -> None:
+        """No load moves past the fence, so the blocks of one sum share it, and their operands are widened together."""
+        if self.prepared and (self.context.plan.upcasts(self.loop) or not self.uncommitted):
+            warpgroup.fence()
+        for mma, sums, add, *operands in self.prepared:
+            mma.set(warpgroup.Field.ACCUMULATE, add)
+            cute.gemm(mma, sums, *(cute.append_ones(operand, 3) for operand in operands), sums)
+            self.uncommitted = self.running = True
+        self.prepared.clear()
+
     def _commit(self) -> None:
+        self._issue()
         if self.uncommitted:
             warpgroup.commit_group()
         self.uncommitted = False

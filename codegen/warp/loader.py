@@ -32,14 +32,24 @@ def _load(context: Context, work: Work, position: int, step: Value, slot: Value,
     own_line, own_copy = divide(context.lane, line_bytes // _COPY_BYTES)
     lines_at_once = 32 * _COPY_BYTES // line_bytes
     stride = context.arguments.place(plan, name)[1][axis] * bits >> 3
-    present = work.end[axis] - work.origin[axis] - own_line
+    present = work.end[axis] - work.origin[axis]
+    inside = (present >= lines) & ((step + 1) * length <= context.sizes.k[position])
 
     for panel in range(length * bits // 8 // line_bytes):
         k = step * length + (panel * line_bytes + own_copy * _COPY_BYTES) * 8 // bits
-        left = cute.math.min(cute.math.max(context.sizes.k[position] - k, Int32(0)), Int32(_COPY_BYTES * 8 // bits))
         source = context.address(name, {**work.origin, axis: work.origin[axis] + own_line, "k": k})
         start = context.operand(loop, name) + slot * context.shared.stage_bytes + panel * lines * line_bytes
-        for line in control.loop(0, lines - own_line if lines % lines_at_once else lines, lines_at_once, unroll=8):
-            offset = memory.swizzled((line + own_line) * line_bytes + own_copy * _COPY_BYTES, line_bytes)
-            valid = select(line < present, left * bits + 7 >> 3, 0)
-            memory.copy_async(source + Int64(line) * stride, start + offset, _COPY_BYTES, valid)
+        own = own_line * line_bytes + own_copy * _COPY_BYTES
+        whole, cut = control.either(inside & (lines % lines_at_once == 0))
+        with whole:  # the swizzle repeats every 8 lines, which leaves two instructions of arithmetic for each copy
+            moving = source
+            for line in range(0, lines, lines_at_once):
+                target = start + memory.swizzled(own + line % 8 * line_bytes, line_bytes)
+                memory.copy_async(moving, target + line // 8 * 8 * line_bytes, _COPY_BYTES)
+                moving += lines_at_once * stride
+        with cut:
+            left = cute.math.min(cute.math.max(context.sizes.k[position] - k, Int32(0)), Int32(_COPY_BYTES * 8 // bits))
+            for line in control.loop(0, lines - own_line, lines_at_once, unroll=4):
+                target = start + memory.swizzled(own + line * line_bytes, line_bytes)
+                valid = select(line + own_line < present, left * bits + 7 >> 3, 0)
+                memory.copy_async(source + Int64(line) * stride, target, _COPY_BYTES, valid)

@@ -149,7 +149,7 @@ class Writer:
         ]
         tensors = [f"copy{at}" if at in copied else view.root.variable for at, view in enumerate(launch.views)]
         written = [tensors[store.buffer] for store in program.stores]
-        weights = [tensors[node.attr[1]] for node in program.nodes if node.op == "dot"]
+        weights = [tensors[at] for at in sorted(program.weights())]
         return [*lines, *self._gpu_call(entry, launchable.words, [*addresses, *numbers], written, weights)]
 
     def _copy(self, view: View) -> str:

@@ -48,10 +48,9 @@ def _source(program: Program, target: Target, plan: Plan) -> str:
 
 
 def _config(tiling: Tiling) -> Config:
-    tiles, clusters = (tiling.rows, tiling.cols), (tiling.cluster_rows, tiling.cluster_cols)
-    order = -1 if tiling.swap else 1
+    m, n = tiling.extent("m"), tiling.extent("n")
     others = tiling.split, tiling.warpgroups, tiling.teams, tiling.blocks_per_sm, tiling.stages, tiling.depth
-    return Config(*tiles[::order], tiling.swap, *clusters[::order], *others)
+    return Config(m, n, tiling.swap, tiling.span("m") // m, tiling.span("n") // n, *others)
 
 
 def _band(problem: Problem, plan: Plan) -> int:
@@ -112,7 +111,9 @@ def untiled_plan(problem: Problem, facts: Facts) -> Plan:
         for position, loop in enumerate(facts.loops)
     )
     # A block that spans its whole axis may as well be longer, since positions past the edge are ignored.
-    reductions = {(r.axis, round_up(r.block, WARP_ROWS) if r.block >= extents[r.axis] else r.block) for r in facts.reductions}
+    reductions = {
+        (r.axis, round_up(r.block, WARP_ROWS) if r.block >= extents[r.axis] else r.block) for r in facts.reductions
+    }
     return Plan(
         name=program.name if program.name.isidentifier() and program.name.isascii() else "kernel",
         arch=target.arch,

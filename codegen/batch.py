@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from subprocess import PIPE, Popen
 from typing import Any
 
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from codegen import cache
 

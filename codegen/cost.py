@@ -1,7 +1,7 @@
 """Predicts a kernel's time. Like `codegen.plan`, it works on one tiling or on arrays of them.
 
 A step takes as long as the busiest of the units that it uses, a tile is its steps and its epilogue, and a kernel is
-its waves of tiles, unless memory is slower still. The constants are fitted to timings on an H100.
+its waves of tiles, unless memory is slower still. `benchmarks/calibrate.py` fits the constants.
 """
 
 import functools
@@ -25,41 +25,54 @@ class Shape(NamedTuple):
 class Constants(NamedTuple):
     """Times are in cycles, and rates in bytes a cycle."""
 
-    megahertz: float = 1600  # under load
-    sm_rate: float = 62  # into one multiprocessor
-    l2_rate: float = 7000
-    dram_rate: float = 1950
-    load_latency: float = 1200
-    dot_latency: float = 110  # from starting a dot until its sums can be read, beyond the tensor cores' own time
-    barrier: float = 60
-    add: float = 1.5  # for each sum that is promoted
-    scale: float = 0.3  # more, if it is scaled too
-    scale_latency: float = 30
-    widen: float = 3.0  # for each position of K
-    epilogue: float = 300
-    epilogue_element: float = 6
-    epilogue_node: float = 0.7
-    narrow_store: float = 2  # for each element, where the stores' lines are short
-    exchange: float = 900
-    exchange_element: float = 12
-    launch: float = 3500
-    overlapped_launch: float = 2500  # with room left for the next kernel
-    memory_gap: float = 3500
-    overlapped_memory_gap: float = 1000
-    prefetched: float = 0.5  # of the stages' weights, which shorten that gap
-    warp_slowness: float = 1e-3  # for each product of warp-level MMA
-    warp_chain: float = 1.0
-    cluster_cost: float = 200
-    shared_left: float = 0.6  # the share of L2 traffic that remains when neighbours want the same tile unasked
-    step_sharpness: float = 8
-    total_sharpness: float = 6
+    # A step
+    sm_rate: float = 65.5  # into one multiprocessor
+    l2_rate: float = 10000
+    shared_rate: float = 106  # from shared memory to the tensor cores
+    load_latency: float = 1860
+    dot_latency: float = 102  # from starting a dot until its sums can be read, beyond the tensor cores' own time
+    barrier: float = 1.91
+    add: float = 1.67  # for each sum that is promoted
+    scale: float = 0.35  # more, if it is scaled too
+    column_scale: float = 3.16  # more, if each column has its own scale
+    scale_latency: float = 23.4
+    widen: float = 1.74  # for each position of K
+    widen_latency: float = 56.4
+    issue: float = 1.33  # of that arithmetic, the share that warpgroups cannot do at once
+    multicast: float = 11.6
+    warp_product: float = 0.001
+    warp_widen: float = 1
+    step_sharpness: float = 4.85
+    # A tile
+    epilogue: float = 918
+    epilogue_element: float = 21.3
+    epilogue_node: float = 0.509
+    narrow_store: float = 7.61  # for each element, where the stores' lines are short
+    exchange: float = 46.7
+    exchange_element: float = 48.5
+    exchange_block: float = 26.4
+    # A kernel
+    launch: float = 774
+    overlapped_launch: float = 693
+    cluster_cost: float = 254
+    dram_rate: float = 1890
+    short_lines: float = 0.127  # more time in memory, if the weights are read 64 bytes at a time
+    memory_gap: float = 232
+    overlapped_memory_gap: float = 1740
+    prefetched: float = 0.875  # of the stages' weights, which shorten that gap
+    doubled_up: float = 0.16  # two blocks that fit one multiprocessor may get it, though another is idle
+    crowded: float = 1980  # if the next kernel finds no room
+    tail: float = 0.781  # of a last, partial wave, in which memory idles
+    power: float = 0.249  # the clock slows as a long kernel moves more bytes for each product
+    total_sharpness: float = 2.76
 
 
 H100 = Constants()
+_MEGAHERTZ = 1650  # under load
 
 
 def _ceil(top: Number, bottom: Number) -> Number:
-    return -(-top // bottom)
+    return np.ceil(top / bottom)
 
 
 def _slowest(sharpness: float, *times: Number) -> Number:
@@ -69,9 +82,9 @@ def _slowest(sharpness: float, *times: Number) -> Number:
 
 
 def _room(plan: Plan, shape: Shape) -> Number:
-    """How many clusters run at once. Large ones leave out the odd multiprocessors of each group."""
+    """How many clusters fit, one block to a multiprocessor. Large ones leave out about a tenth of those."""
     size = plan.tiling.cluster
-    return np.maximum(shape.sm_count * (22 - np.maximum(size - 2, 0)) // (22 * size), 1)
+    return np.maximum(np.where(size > 2, shape.sm_count * 10 // 11 - size % 2, shape.sm_count) // size, 1)
 
 
 def cluster_tiles(plan: Plan, shape: Shape, m: Number) -> Number:
@@ -93,63 +106,90 @@ def grid_clusters(plan: Plan, shape: Shape, m: Number) -> Number:
     return np.where((tiling.split > 1) | (tiling.blocks_per_sm > 1), tiles, _ceil(tiles, _ceil(tiles, room)))
 
 
-def _step(plan: Plan, loop: LoopPlan, c: Constants, neighbours: Number, l2_share: Number) -> Number:
-    """With `neighbours` thread blocks on a multiprocessor, the time in which each takes a step."""
-    tiling, step = plan.tiling, plan.step(loop)
+class _Step(NamedTuple):
+    own: Number  # the time that one thread block needs, whatever else runs
+    shared: Number  # for which it occupies its multiprocessor
+    from_l2: Number
+
+
+def _step(plan: Plan, loop: LoopPlan, c: Constants) -> _Step:
+    tiling, step, widens = plan.tiling, plan.step(loop), plan.upcasts(loop)
     sizes, axes = plan.operand_bytes(loop), plan.operands(loop)
-    tensor = sum(max(plan.buffer(name).dtype.bytes for name in dot) for dot in loop.dots) * step / 4096
-    tensor = tensor * tiling.rows * np.maximum(tiling.cols, 32)
-    updates = len(loop.dots) * step // plan.block(loop)
-    per_column = any(plan.buffer(name).divisor(tiling.col_axis) == 1 for name in loop.vectors)
-    promotion = (c.add + c.scale * bool(loop.vectors) + per_column) * tiling.accumulator_registers
-    arithmetic = updates * promotion * (not loop.in_place)
-    arithmetic = arithmetic + c.widen * step * len(loop.dots) * tiling.row_passes * plan.upcasts(loop)
-    waits = updates * tiling.row_passes * tiling.col_passes * (not loop.in_place) + plan.upcasts(loop) * loop.in_place
-    chain = tensor / tiling.warpgroups + arithmetic + c.barrier
-    chain = chain + waits * (c.dot_latency + c.scale_latency * bool(loop.vectors))
-    if plan.family == "warp":  # every warp reads all of the columns' operand
-        reads = sum(size * (tiling.warps if axes[name] == tiling.col_axis else 1) for name, size in sizes.items())
-        tensor = _slowest(c.step_sharpness, c.warp_slowness * tiling.rows * tiling.cols * step * len(loop.dots), reads / 128)
-        chain = chain + tensor / tiling.warpgroups * c.warp_chain
-    copies = {tiling.row_axis: tiling.cluster_cols, tiling.col_axis: tiling.cluster_rows}
-    from_l2 = sum(size / copies[axis] * l2_share[axis] for size, axis in zip(sizes.values(), plan.operands(loop).values(), strict=True))
-    shared = (tensor, arithmetic * tiling.warpgroups, sum(sizes.values()) / c.sm_rate, from_l2 / c.l2_rate)
-    latency = c.load_latency / (tiling.stages - loop.in_place + 0.01)
-    return _slowest(c.step_sharpness, chain, latency, *(time * neighbours for time in shared))
+    rows, cols = (
+        sum(size for name, size in sizes.items() if axes[name] == axis) for axis in (tiling.row_axis, tiling.col_axis)
+    )
+    if plan.family == "hopper":
+        tensor = sum(max(plan.buffer(name).dtype.bytes for name in dot) for dot in loop.dots) * step / 4096
+        tensor = tensor * tiling.rows * np.maximum(tiling.cols, 16)
+        reads = rows * tiling.col_passes + cols * tiling.rows / 64
+        arithmetic = c.widen * step * len(loop.dots) * tiling.row_passes * widens
+    else:
+        tensor = c.warp_product * tiling.rows * tiling.cols * step * len(loop.dots)
+        reads = rows * tiling.col_passes + cols * tiling.warps * (1 if loop.in_place else tiling.row_passes)
+        arithmetic = c.warp_widen * reads / 128 / tiling.warpgroups
+    waits = c.widen_latency * widens + c.barrier + c.multicast * (tiling.multicast > 1)
+    if not loop.in_place:
+        updates = len(loop.dots) * step // plan.block(loop)
+        per_column = any(plan.buffer(name).divisor(tiling.col_axis) == 1 for name in loop.vectors)
+        each = c.add + c.scale * bool(loop.vectors) + c.column_scale * per_column
+        arithmetic = arithmetic + updates * each * tiling.accumulator_registers
+        latency = c.dot_latency + c.scale_latency * bool(loop.vectors)
+        waits = waits + updates * tiling.row_passes * tiling.col_passes * latency
+    chain = tensor / tiling.warpgroups * tiling.teams + arithmetic + waits
+    own = _slowest(c.step_sharpness, chain, c.load_latency / (tiling.stages - (loop.in_place and not widens) + 0.01))
+    busy = tensor, c.issue * arithmetic * tiling.warpgroups, (rows + cols) / c.sm_rate, reads / c.shared_rate
+    return _Step(
+        own, _slowest(c.step_sharpness, *busy), (rows / tiling.cluster_cols + cols / tiling.cluster_rows) / c.l2_rate
+    )
 
 
 def microseconds(plan: Plan, shape: Shape, m: Number, c: Constants = H100) -> Number:
     tiling = plan.tiling
     tiles, room = cluster_tiles(plan, shape, m), _room(plan, shape)
-    waves = np.ceil(tiles / room)
-    neighbours = np.minimum(waves, tiling.blocks_per_sm)
-    busy = np.minimum(tiles, room) * tiling.cluster
-    # Consecutive thread blocks are neighbours along M, and L2 serves their common operand more cheaply.
-    l2_share = {"m": busy, "n": busy * np.where(m > tiling.span("m"), c.shared_left, 1)}
-    loops = sum(
-        _ceil(_ceil(k, plan.step(loop)), tiling.split) * _step(plan, loop, c, neighbours, l2_share)
-        for loop, k in zip(plan.loops, shape.k, strict=True)
-    )
     elements = tiling.accumulator_registers * tiling.warpgroups / tiling.teams / 2
-    narrow = tiling.swap | (tiling.cols % 64 != 0) * (tiling.cols < 64)
-    each = c.epilogue_element + c.epilogue_node * shape.epilogue_nodes + c.narrow_store * narrow
-    epilogue = c.epilogue + elements * each + (tiling.split > 1) * (c.exchange + elements * c.exchange_element)
-    tile = np.where(tiling.teams > 1, np.maximum(loops, (loops + epilogue) / 2), loops + epilogue)
+    each = c.epilogue_element + c.epilogue_node * shape.epilogue_nodes + c.narrow_store * tiling.swap
+    exchange = c.exchange + elements * c.exchange_element + tiling.split * c.exchange_block
+    epilogue = c.epilogue + elements * each + (tiling.split > 1) * exchange
+    steps = [
+        (_ceil(_ceil(k, plan.step(loop)), tiling.split), _step(plan, loop, c))
+        for loop, k in zip(plan.loops, shape.k, strict=True)
+    ]
+
+    def wave(clusters: Number) -> Number:
+        neighbours, blocks = _ceil(clusters, room), clusters * tiling.cluster
+        neighbours = np.maximum(neighbours, 1 + c.doubled_up * (tiling.blocks_per_sm - 1))
+        loops = sum(
+            count * _slowest(c.step_sharpness, own, shared * neighbours, from_l2 * blocks)
+            for count, (own, shared, from_l2) in steps
+        )
+        return np.where(tiling.teams > 1, np.maximum(loops, (loops + epilogue) / 2), loops + epilogue)
+
+    slots = room * tiling.blocks_per_sm
+    earlier = _ceil(tiles, slots) - 1
+    rest = tiles - earlier * slots
+    last = wave(rest)
     overlaps = tiling.blocks_per_sm > 1
-    compute = waves / neighbours * tile + (tiling.teams > 1) * epilogue + c.cluster_cost * (tiling.cluster > 1)
-    compute = compute + np.where(overlaps, c.overlapped_launch, c.launch)
+    compute = earlier * wave(slots) + last + (tiling.teams > 1) * epilogue + c.cluster_cost * (tiling.cluster > 1)
+    compute = compute + c.power * tiles * tiling.cluster * sum(count * step.from_l2 for count, step in steps)
+    crowded = c.crowded * np.clip(2 * tiles / slots - 1, 0, 1)
+    compute = compute + np.where(overlaps, c.overlapped_launch + crowded, c.launch)
 
     lines = {"m": m * (1 if plan.offsets else shape.b), "n": shape.n * shape.b}
-    traffic = sum(
-        lines[axis] * k * (plan.buffer(name).dtype.bits / 8)
-        for loop, k in zip(plan.loops, shape.k, strict=True)
-        for name, axis in plan.operands(loop).items()
-    )
-    ahead = sum(
-        plan.operand_bytes(loop)[name] * tiling.stages * busy * c.prefetched / c.dram_rate
-        for loop in plan.loops[:1]
-        for name, axis in plan.operands(loop).items()
-        if axis == "n"
+    memory = ahead = 0
+    for loop, k in zip(plan.loops, shape.k, strict=True):
+        for name, axis in plan.operands(loop).items():
+            size = plan.buffer(name).dtype.bits / 8
+            memory = (
+                memory + lines[axis] * k * size * (1 + c.short_lines * (plan.step(loop) * size < 128)) / c.dram_rate
+            )
+            if axis == "n" and loop is plan.loops[0]:
+                ahead = ahead + plan.operand_bytes(loop)[name] * tiling.stages * c.prefetched / c.dram_rate
+    ahead = ahead * np.minimum(tiles, room) * tiling.cluster
+    idle = (
+        c.tail
+        * np.maximum(last - epilogue - memory * rest / tiles, 0)
+        * (earlier > 0)
+        * ((tiling.split > 1) | overlaps)
     )
     gap = np.where(overlaps, c.overlapped_memory_gap + np.maximum(epilogue - ahead, 0), c.memory_gap + epilogue)
-    return _slowest(c.total_sharpness, compute, traffic / c.dram_rate + gap) / c.megahertz
+    return _slowest(c.total_sharpness, compute, memory + gap + idle) / _MEGAHERTZ

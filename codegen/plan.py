@@ -91,6 +91,11 @@ class Tiling(NamedTuple):
     def extent(self, axis: str) -> Number:
         return self.rows if axis == self.row_axis else self.cols
 
+    def piece(self, axis: str) -> Number:
+        """The lines that TMA loads at a time, of a tile that crosses the axis's edge."""
+        extent = self.extent(axis)
+        return np.where(extent <= 16, extent, np.gcd(extent, np.where(extent < 64, 8, 16)))
+
     def span(self, axis: str) -> Number:
         """The extent of a cluster's tiles."""
         return self.extent(axis) * (self.cluster_rows if axis == self.row_axis else self.cluster_cols)
@@ -183,7 +188,7 @@ class Plan(NamedTuple):
         need = tiling.accumulator_registers + np.minimum(tiling.cols, 32)
         for loop in self.loops:
             if self.family == "hopper":
-                widened = np.where(loop.in_place, self.step(loop), self.block(loop)) * self.upcasts(loop)
+                widened: Number = np.where(loop.in_place, self.step(loop), self.block(loop)) * self.upcasts(loop)
                 operands = widened // 4 * tiling.row_passes
             else:
                 operands = 32 + 16 * tiling.row_passes

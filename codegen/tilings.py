@@ -45,8 +45,8 @@ def _grid(config: Config, swap: bool) -> Tiling:
 def _with_buffers(plan: Plan, config: Config) -> Tiling:
     """Spends shared memory on stages first, and what is left on staging the output."""
     tiling = plan.tiling._replace(staging=_LEAST_STAGING)
-    capacity = architecture(plan.arch).shared_memory
-    capacity = np.where(tiling.blocks_per_sm == 1, capacity, min(capacity // 2 - 1024, _HALF_SM_BYTES))
+    most = architecture(plan.arch).shared_memory
+    capacity = np.where(tiling.blocks_per_sm == 1, most, min(most // 2 - 1024, _HALF_SM_BYTES))
     empty = shared_memory(plan._replace(tiling=tiling))
     stage = np.maximum(empty.stage_bytes + GATHERING_WARPS * empty.step_vector_bytes, 1)
     stages = np.minimum((capacity - empty.total) // stage, MAX_STAGES)
@@ -71,7 +71,9 @@ def _rules(plan: Plan, upcast_axis: str | None, can_split: bool) -> Iterator[tup
             "the warp kernels have no clusters, split of K or teams, and take columns in multiples of 16",
         )
     yield (
-        (tiling.rows * tiling.teams % (WARPGROUP_ROWS * tiling.warpgroups) == 0) & (tiling.rows <= 256) & (tiling.warpgroups <= 3),
+        (tiling.rows * tiling.teams % (WARPGROUP_ROWS * tiling.warpgroups) == 0)
+        & (tiling.rows <= 256)
+        & (tiling.warpgroups <= 3),
         "a tile has up to 256 rows, in multiples of 64 for each of up to 3 warpgroups",
     )
     yield (
@@ -86,8 +88,7 @@ def _rules(plan: Plan, upcast_axis: str | None, can_split: bool) -> Iterator[tup
     )
     yield (tiling.split == 1) | can_split, "K can be split only in one plain sum, with no groups or batch invariance"
     yield (
-        (tiling.teams == 1)
-        | (tiling.teams == 2) & (tiling.warpgroups == 2) & (tiling.split == 1) & _suits_teams(plan),
+        (tiling.teams == 1) | (tiling.teams == 2) & (tiling.warpgroups == 2) & (tiling.split == 1) & _suits_teams(plan),
         "two teams need two warpgroups, loops that the tensor cores accumulate, and no split of K",
     )
     across, along = plan.reduced(tiling.row_axis), plan.reduced(tiling.col_axis)
@@ -127,5 +128,5 @@ def legal_tilings(plan: Plan, config: Config, swap: bool, upcast_axis: str | Non
 
 def pick(tilings: Tiling, which: Number) -> Tiling:
     """Some of an array of tilings or, given one position, that tiling in plain numbers."""
-    fields = [field[which] if np.ndim(field) else field for field in tilings]
+    fields = [field[which] if isinstance(field, np.ndarray) else field for field in tilings]
     return Tiling(*(field.item() if isinstance(field, np.generic) else field for field in fields))

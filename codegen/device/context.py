@@ -24,7 +24,7 @@ class Arguments(NamedTuple):
 
     @classmethod
     def on_host(cls, plan: Plan, sizes: Value, *others: Any) -> "Arguments":
-        start = cute.make_ptr(Int64, sizes, cute.AddressSpace.generic, assumed_align=8)
+        start = cute.make_ptr(Int64, sizes, cutlass.AddressSpace.generic, assumed_align=8)
         words = (cute.make_tensor(start + position, cute.make_layout(1))[0] for position in itertools.count())
         return cls(Sizes.read(plan, map(Int32, words), words), *others)
 
@@ -72,7 +72,8 @@ class Context:
         # Passed through a shuffle, the address stays in a register instead of being worked out anew in each loop.
         self.base = cute.arch.make_warp_uniform(Int32(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()))
         self.warp = cute.arch.make_warp_uniform(quotient(cute.arch.thread_idx()[0], 32))
-        self.team, self.team_warp = divide(self.warp, 4) if self.tiling.teams > 1 else (0, self.warp)
+        self.team: Value = quotient(self.warp, 4) if self.tiling.teams > 1 else 0
+        self.team_warp = self.warp - 4 * self.team
         self.lane = cute.arch.lane_idx()
         # A cluster's blocks are numbered by row, then by column, then by their part of K.
         self.cluster, self.rank = divide(cute.arch.block_idx()[0], self.tiling.cluster)

@@ -73,7 +73,9 @@ def widen(pair: Uint32, source: DType, target: DType, software: bool, signed_zer
     if source.is_float:
         return _widen_float(pair, source, target, signed_zero)
     one, no_addend = _twice(0x3C00 if half else 0x3F80), _twice(0x8000)
-    if source is DType.I4:  # with its sign flipped, a nibble under the exponent of 1024 or 128 adds 8 more than its value
+    if (
+        source is DType.I4
+    ):  # with its sign flipped, a nibble under the exponent of 1024 or 128 adds 8 more than its value
         offset = 0x6408 if half else 0x4308
         biased = _one(Uint32, "lop3.b32 $0, $1, $2, $3, 0x6A;", pair * 0x1001, _twice(0xF), _twice(offset))
         return _fma(biased, one, _twice(0x8000 | offset), target)
@@ -140,7 +142,9 @@ def _widen_float(pair: Uint32, source: DType, target: DType, signed_zero: bool) 
     if form.has_infinity:
         return _fma(fields | special & _twice(0x7000), factor, _twice(0x8000), target)
     # The mask reads as NaN or +0. Negated, it can be added without losing the sign of a zero.
-    return _fma(fields, factor, _one(Uint32, f"neg.{_PAIRS[target]} $0, $1;", special) if signed_zero else special, target)
+    return _fma(
+        fields, factor, _one(Uint32, f"neg.{_PAIRS[target]} $0, $1;", special) if signed_zero else special, target
+    )
 
 
 def _runs(floats: Sequence[Float32], length: int) -> list[Sequence[Float32]]:

@@ -100,7 +100,9 @@ class Staging:
             bulk_store(slot, origin)
         else:
             # A bulk store stops at the edge of the tensor, but not at the edge of a group.
-            whole, cut = either(origin["m"] + (chunk.length if chunk.along == "m" else chunk.lines) <= self.work.end["m"])
+            whole, cut = either(
+                origin["m"] + (chunk.length if chunk.along == "m" else chunk.lines) <= self.work.end["m"]
+            )
             with whole:
                 bulk_store(slot, origin)
             with cut:
@@ -132,7 +134,11 @@ class Staging:
             for first in loop(0, chunk.lines * chunk.length, 32 * width, unroll=unroll):
                 index = first + self.lane * width
                 line, place = divide(index, chunk.length)
-                position = {**origin, chunk.across: origin[chunk.across] + line, chunk.along: origin[chunk.along] + place}
+                position = {
+                    **origin,
+                    chunk.across: origin[chunk.across] + line,
+                    chunk.along: origin[chunk.along] + place,
+                }
                 with when((line < chunk.lines) & (position["m"] < end["m"]) & (position["n"] < end["n"])):
                     size = width * chunk.element_bytes
                     offset = memory.swizzled(index * chunk.element_bytes, chunk.length * chunk.element_bytes)

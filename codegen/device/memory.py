@@ -14,7 +14,7 @@ LONGEST_LINE = 128  # bytes; a tile with longer lines is kept as several panels
 
 
 def pointer(kind: Any, address: Value, alignment: int) -> Any:
-    space = cute.AddressSpace.gmem if address.dtype.width == 64 else cute.AddressSpace.smem
+    space = cutlass.AddressSpace.gmem if address.dtype.width == 64 else cutlass.AddressSpace.smem
     return cute.make_ptr(kind, address, space, assumed_align=alignment)
 
 

@@ -70,7 +70,9 @@ class Part:
 
     def _across_lanes(self, values: Fragment, combine: Any, distances: tuple[int, ...]) -> Fragment:
         for distance in distances:
-            values = combine(values, elementwise(functools.partial(cute.arch.shuffle_sync_bfly, offset=distance))(values))
+            values = combine(
+                values, elementwise(functools.partial(cute.arch.shuffle_sync_bfly, offset=distance))(values)
+            )
         return values
 
     def _across_columns(self, values: Fragment, combine: Any, block: int) -> Fragment:

@@ -7,7 +7,7 @@
 | the last three           | gather scales, biases and their like | fill the loop vectors and tile vectors |
 
 The kernel may start while its predecessor runs. Each warp waits for that before it touches global memory, save for
-the early loads of `Loader`, and the successor is let start only after that wait.
+the loader's early loads, and the successor is let start only after that wait.
 """
 
 import functools
@@ -23,7 +23,7 @@ from codegen.device.ring import Rings
 from codegen.device.schedule import tiles
 from codegen.device.tile import Compute, Multiplier, Tile
 from codegen.device.vectors import gather_vectors
-from codegen.hopper.loader import Descriptions, Loader, describe_operands
+from codegen.hopper.loader import Descriptions, describe_operands, load_operands
 from codegen.hopper.split_k import SplitTile, initialize_exchange
 from codegen.hopper.teams import TeamTile, initialize_turns, team_tiles
 from codegen.hopper.tma import Box
@@ -31,7 +31,9 @@ from codegen.hopper.wgmma import Wgmma
 from codegen.plan import Plan
 
 
-def launch(plan: Plan, compute: Compute, sizes: Value, addresses: list, scalars: list, early: Value, stream: Any) -> None:
+def launch(
+    plan: Plan, compute: Compute, sizes: Value, addresses: list, scalars: list, early: Value, stream: Any
+) -> None:
     arguments = Arguments.on_host(plan, sizes, addresses, scalars, early)
     outputs = [box.describe(plan, arguments, cpasync.CopyBulkTensorTileS2GOp()) for box in _output_boxes(plan).values()]
 
@@ -67,13 +69,15 @@ def _run(context: Context, compute: Compute, operands: Descriptions, outputs: li
         cute.arch.cluster_wait()
     cute.arch.sync_threads()
 
-    moves_registers = plan.registers() + 40 > tiling.shared_registers and tiling.most_registers > tiling.shared_registers
+    moves_registers = (
+        plan.registers() + 40 > tiling.shared_registers and tiling.most_registers > tiling.shared_registers
+    )
     loads, multiplies = either(helper >= 0)
     with loads:
         if moves_registers:
             cute.arch.setmaxregister_decrease(int(tiling.loader_registers))
         with when(helper == 0):
-            Loader(context, rings.stages, operands).run()
+            load_operands(context, rings.stages, operands)
         gather_vectors(context, rings, helper - 1)
     with multiplies:
         if moves_registers:

@@ -57,7 +57,9 @@ class SplitTile(Tile):
             cute.arch.mbarrier_wait(received, 0)
             for sender in range(split - 1):
                 for position, (tensor, first) in enumerate(quads):
-                    for i, value in enumerate(memory.read(Float32, inbox + (sender * share + position * _WARP_BYTES), 4)):
+                    for i, value in enumerate(
+                        memory.read(Float32, inbox + (sender * share + position * _WARP_BYTES), 4)
+                    ):
                         tensor[first + i] += value
             yield from super().epilogue()
 

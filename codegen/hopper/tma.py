@@ -51,7 +51,9 @@ class Box(NamedTuple):
             repeats = strides["b"] == 0
             shape.append(select(repeats, Int32(1), sizes.b))
             stride.append(cute.assume(select(repeats, Int64(16), strides["b"] >> packed), divby=128 // kind.width))
-        tensor = cute.make_tensor(memory.pointer(kind, address, 16), cute.make_layout(tuple(shape), stride=tuple(stride)))
+        tensor = cute.make_tensor(
+            memory.pointer(kind, address, 16), cute.make_layout(tuple(shape), stride=tuple(stride))
+        )
         box = (self.lines, self.length >> packed)
         atom, coordinates = cpasync.make_tiled_tma_atom(op, tensor, _box_layout(kind, *box), box, self.sharers)
         return atom, coordinates

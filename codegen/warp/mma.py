@@ -61,7 +61,9 @@ class WarpMma(Multiplier):
     def _load_length(self, dot: _Dot) -> int:
         return _LOAD_BYTES * 8 // self._dtype(dot.cols).bits
 
-    def _load(self, step: Any, name: str, dtype: DType, row_pass: int | None, k: int, col: int = 0) -> list[list[Value]]:
+    def _load(
+        self, step: Any, name: str, dtype: DType, row_pass: int | None, k: int, col: int = 0
+    ) -> list[list[Value]]:
         """For each instruction, the four words of a pass's 16 rows, or two words for each of two runs of 8 columns."""
         context, lane = self.context, self.context.lane
         if row_pass is None:

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, wait
 
 import torch
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from codegen import batch
 from cute_fp8 import devices

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from cute_fp8.checkpoint.files import Tensors
 from cute_fp8.checkpoint.schemes import Scheme, read_schemes

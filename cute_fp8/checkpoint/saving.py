@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn import Module
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from cute_fp8.checkpoint import schemes
 from cute_fp8.checkpoint.files import CONFIG, INDEX, MODELOPT_CONFIG, WEIGHTS, read_json

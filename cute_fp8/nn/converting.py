@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch.nn import Module
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from cute_fp8.arguments import REAL_DTYPES
 from cute_fp8.dtypes import INT4

@@ -128,5 +128,5 @@ def legal_tilings(plan: Plan, config: Config, swap: bool, upcast_axis: str | Non
 
 def pick(tilings: Tiling, which: Number) -> Tiling:
     """Some of an array of tilings or, given one position, that tiling in plain numbers."""
-    fields = [field[which] if isinstance(field, np.ndarray) else field for field in tilings]
+    fields: list[Number] = [field[which] if isinstance(field, np.ndarray) else field for field in tilings]
     return Tiling(*(field.item() if isinstance(field, np.generic) else field for field in fields))

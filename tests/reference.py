@@ -1,6 +1,7 @@
 """FP64 oracles and data makers that the tests share. Nothing here calls the library's arithmetic."""
 
 import functools
+import itertools
 import math
 
 import torch
@@ -125,6 +126,22 @@ def assert_close(out, exact, size):
 
 def assert_product(out, a, b, bias=None, activation=None, residual=None):
     assert_close(out, *product(a, b, bias, activation, residual))
+
+
+def experts(sizes, scalings, device, *, tail=0, n=136, k=272, dtype=E4M3):
+    a = scaled((sum(sizes) + tail, k), scalings[0], device, dtype)
+    b = scaled((len(sizes), n, k), scalings[1], device).T
+    return a, b, torch.tensor(list(itertools.accumulate(sizes)), dtype=torch.int32, device=device)
+
+
+def assert_grouped(out, a, b, offs, bias=None, activation=None):
+    a, b = real(a), real(b)
+    exact, size = (torch.zeros(len(a), b.shape[-1], dtype=torch.float64, device=a.device) for _ in range(2))
+    for group, (start, end) in enumerate(itertools.pairwise([0, *offs.tolist()])):
+        shift = real(bias[group]) if bias is not None else exact.new_zeros(())
+        exact[start:end] = ACTIVATIONS[activation](a[start:end] @ b[group] + shift)
+        size[start:end] = a[start:end].abs() @ b[group].abs() + shift.abs()
+    assert_close(out, exact, size)
 
 
 def relative_error(out, exact):

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-from reference import ACTIVATIONS, E4M3, E5M2, E8M0, assert_product, scaled
-from test_experts import assert_grouped
+from reference import ACTIVATIONS, E4M3, E5M2, E8M0, assert_grouped, assert_product, scaled
 
 import cute_fp8 as cf
 from codegen import backend

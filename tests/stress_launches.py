@@ -7,9 +7,8 @@ import random
 from pathlib import Path
 
 import torch
-from reference import E4M3, assert_product, operands, scaled
+from reference import E4M3, assert_grouped, assert_product, experts, operands, scaled
 from stress_cases import BF16, BITS, BLOCK
-from test_experts import assert_grouped, experts
 
 import cute_fp8 as cf
 

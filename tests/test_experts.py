@@ -1,30 +1,12 @@
 """`grouped_gemm` against one FP64 product for each group."""
 
-import itertools
-
 import pytest
 import torch
-from reference import ACTIVATIONS, E4M3, assert_close, poisoned, real, scaled
+from reference import assert_grouped, experts, poisoned, scaled
 
 import cute_fp8 as cf
 
 ROW, BLOCK = ("row", "row"), ((1, 128), (128, 128))
-
-
-def experts(sizes, scalings, device, *, tail=0, n=136, k=272, dtype=E4M3):
-    a = scaled((sum(sizes) + tail, k), scalings[0], device, dtype)
-    b = scaled((len(sizes), n, k), scalings[1], device).T
-    return a, b, torch.tensor(list(itertools.accumulate(sizes)), dtype=torch.int32, device=device)
-
-
-def assert_grouped(out, a, b, offs, bias=None, activation=None):
-    a, b = real(a), real(b)
-    exact, size = (torch.zeros(len(a), b.shape[-1], dtype=torch.float64, device=a.device) for _ in range(2))
-    for group, (start, end) in enumerate(itertools.pairwise([0, *offs.tolist()])):
-        shift = real(bias[group]) if bias is not None else exact.new_zeros(())
-        exact[start:end] = ACTIVATIONS[activation](a[start:end] @ b[group] + shift)
-        size[start:end] = a[start:end].abs() @ b[group].abs() + shift.abs()
-    assert_close(out, exact, size)
 
 
 @pytest.mark.parametrize("scalings", [ROW, BLOCK], ids=str)

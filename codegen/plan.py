@@ -198,9 +198,12 @@ class Plan(NamedTuple):
             need = np.maximum(need, live + operands + per_column)
         return need + 24
 
-    def register_limit(self) -> Number:
-        """Only on Hopper can the loaders give up registers."""
-        return self.tiling.most_registers if self.family == "hopper" else self.tiling.shared_registers
+    def fits_registers(self) -> Number:
+        """On Hopper the loaders give up registers, but any one instruction must make do without those."""
+        tiling = self.tiling
+        if self.family != "hopper":
+            return self.registers() <= tiling.shared_registers
+        return (self.registers() <= tiling.most_registers) & (tiling.mma_cols // 2 + 32 <= tiling.shared_registers)
 
 
 class SharedMemory(NamedTuple):

@@ -102,10 +102,10 @@ def _rules(plan: Plan, upcast_axis: str | None, can_split: bool) -> Iterator[tup
     )
     single = plan._replace(tiling=tiling._replace(col_passes=1))
     yield (
-        (plan.registers() <= plan.register_limit())
+        plan.fits_registers()
         & (tiling.blocks_per_sm <= 2)
         & (tiling.warpgroups * tiling.blocks_per_sm <= 4)
-        & ((tiling.col_passes == 1) | (single.registers() > plan.register_limit())),
+        & ((tiling.col_passes == 1) | ~single.fits_registers()),
         "its accumulators do not fit in the registers",
     )
     shared = shared_memory(plan)

@@ -33,7 +33,7 @@ def plan_of(m, n, k, arch="sm_90a", scalings=("row", "row"), **options):
 def test_a_chosen_tiling_fits_its_gpu(arch, m):
     plan = plan_of(m, 5120, 3072, arch, BLOCKS)
     assert plan.tiling.blocks_per_sm * shared_memory(plan).total <= architecture(arch).shared_memory
-    assert plan.registers() <= plan.register_limit()
+    assert plan.fits_registers()
 
 
 def test_few_rows_get_narrow_tiles_and_keep_the_gpu_loading():

@@ -169,25 +169,27 @@ def measure(planned: list[Race]) -> Iterator[Race]:
 
 
 def fit(measured: list[Race], start: cost.Constants = cost.H100) -> cost.Constants:
-    """Least squares on the logarithms. Only the order within a race matters, and most of all that of its leaders."""
+    """Least squares on the logarithms of the times, the leaders' above all, and on what each race's choice loses."""
     from scipy.optimize import least_squares
 
     predict = predictor(measured)
 
     def errors(exponents: np.ndarray) -> np.ndarray:
-        constants, found = cost.Constants(*(start * np.exp(exponents)).tolist()), [0.05 * exponents]
+        constants, found = cost.Constants(*(start * np.exp(exponents)).tolist()), [0.15 * exponents]
         for race, predicted in zip(measured, predict(constants), strict=True):
             times = np.array(race.microseconds)
             error, weights = np.log(predicted / times), (times.min() / np.minimum(times, 1.05 * predicted)) ** 3
             weights = np.minimum(weights, 1)
             found.append(weights * (error - 0.75 * np.average(error, weights=weights)))
+            chances = (predicted.min() / predicted) ** 60  # of being chosen
+            found.append([1.5 * np.average(np.log(times / times.min()), weights=chances)])
         return np.concatenate(found)
 
     def slopes(exponents: np.ndarray) -> np.ndarray:
         here = errors(exponents)
         return np.array([errors(exponents + nudge) - here for nudge in 0.01 * np.eye(len(start))]).T / 0.01
 
-    best = least_squares(errors, np.zeros(len(start)), slopes, loss="soft_l1", f_scale=0.04, max_nfev=25)
+    best = least_squares(errors, np.zeros(len(start)), slopes, loss="soft_l1", f_scale=0.04, max_nfev=40)
     return cost.Constants(*(float(f"{value:.3g}") for value in start * np.exp(best.x)))
 
 

@@ -92,7 +92,10 @@ def untiled_plan(problem: Problem, facts: Facts) -> Plan:
         buffer, layout = buffers[position], problem.layouts[position]
         strides = {dim.axis: stride for dim, stride in zip(buffer.dims, layout.strides, strict=True)}
         axis = "m" if strides["m"] == 1 and strides["n"] != 1 else "n"
-        return buffer.name, axis, packed_along(axis, buffer, layout)
+        starts_anywhere = axis == "m" and program.offsets is not None  # as a group does
+        return buffer.name, axis, packed_along(axis, buffer, layout) and not starts_anywhere
+
+    outputs = {position: contiguous_axis(position) for position in facts.outputs}
 
     def paired(position: int) -> bool:
         buffer = buffers[position]
@@ -125,7 +128,10 @@ def untiled_plan(problem: Problem, facts: Facts) -> Plan:
         loops=loops,
         vectors=names(facts.vectors),
         matrices=tuple((buffers[position].name, paired(position)) for position in facts.matrices),
-        outputs=tuple(map(contiguous_axis, facts.outputs)),
+        outputs=tuple(outputs.values()),
+        ragged=tuple(
+            name for at, (name, axis, aligned) in outputs.items() if aligned and extents[axis] * buffers[at].dtype.bytes % 16
+        ),
         reductions=tuple(sorted(reductions)),
         offsets=None if program.offsets is None else buffers[program.offsets].name,
     )

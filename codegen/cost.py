@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from codegen.plan import LoopPlan, Number, Plan
+from codegen.plan import LoopPlan, Number, Plan, round_up
 
 
 class Shape(NamedTuple):
@@ -26,44 +26,51 @@ class Constants(NamedTuple):
     """Times are in cycles, and rates in bytes a cycle."""
 
     # A step
-    sm_rate: float = 65.5  # into one multiprocessor
-    l2_rate: float = 10000
-    shared_rate: float = 106  # from shared memory to the tensor cores
-    load_latency: float = 1860
-    dot_latency: float = 102  # from starting a dot until its sums can be read, beyond the tensor cores' own time
-    barrier: float = 1.91
-    add: float = 1.67  # for each sum that is promoted
-    scale: float = 0.35  # more, if it is scaled too
-    column_scale: float = 3.16  # more, if each column has its own scale
-    scale_latency: float = 23.4
-    widen: float = 1.74  # for each position of K
-    widen_latency: float = 56.4
-    issue: float = 1.33  # of that arithmetic, the share that warpgroups cannot do at once
-    multicast: float = 11.6
-    warp_product: float = 0.001
-    warp_widen: float = 1
-    step_sharpness: float = 4.85
+    sm_rate: float = 71  # into one multiprocessor
+    l2_rate: float = 7770
+    shared_rate: float = 130  # from shared memory to the tensor cores
+    load_latency: float = 2000
+    dot_latency: float = 78.5  # from starting a dot until its sums can be read, beyond the tensor cores' own time
+    barrier: float = 20
+    add: float = 1.8  # for each sum that is promoted
+    scale: float = 0.213  # more, if it is scaled too
+    column_scale: float = 8.34  # for each different scale among a thread's columns
+    scale_latency: float = 15
+    widen: float = 2  # for each position of K
+    widen_latency: float = 93.7
+    issue: float = 1.21  # of that arithmetic, the share that warpgroups cannot do at once
+    load: float = 121  # the loader's own time
+    piece: float = 22  # more, for each piece of a tile that crosses the edge of M
+    multicast: float = 121
+    gather: float = 3.49  # for each narrow scale
+    warp_product: float = 0.00131
+    warp_widen: float = 1.63
+    step_sharpness: float = 3.6
     # A tile
-    epilogue: float = 918
-    epilogue_element: float = 21.3
-    epilogue_node: float = 0.509
-    narrow_store: float = 7.61  # for each element, where the stores' lines are short
-    exchange: float = 46.7
-    exchange_element: float = 48.5
-    exchange_block: float = 26.4
+    epilogue: float = 1350
+    epilogue_element: float = 21
+    epilogue_node: float = 0.343
+    narrow_store: float = 9.99  # for each element, where the stores' lines are short
+    exchange_element: float = 41.3
+    exchange_block: float = 25.8
     # A kernel
-    launch: float = 774
-    overlapped_launch: float = 693
-    cluster_cost: float = 254
-    dram_rate: float = 1890
-    short_lines: float = 0.127  # more time in memory, if the weights are read 64 bytes at a time
-    memory_gap: float = 232
-    overlapped_memory_gap: float = 1740
-    prefetched: float = 0.875  # of the stages' weights, which shorten that gap
-    doubled_up: float = 0.16  # two blocks that fit one multiprocessor may get it, though another is idle
-    crowded: float = 1980  # if the next kernel finds no room
-    tail: float = 0.781  # of a last, partial wave, in which memory idles
-    power: float = 0.249  # the clock slows as a long kernel moves more bytes for each product
+    wave_sharpness: float = 6
+    launch: float = 1920  # if the previous kernel leaves no room to start early
+    head_start: float = 0.137  # of the steps that are loaded early, the share that is saved
+    cluster_cost: float = 100
+    half_cost: float = 100  # of sharing multiprocessors
+    doubled_up: float = 0.213  # two blocks that fit one multiprocessor may get it, though another is idle
+    last_epilogue: float = 0.777  # of teams, which nothing hides
+    power: float = 0.0435  # the clock slows as a long kernel moves more bytes for each product
+    two_streams: float = 0.08  # of the time in memory, lost by a cluster along N, which waits for two tiles of weights
+    unshared: float = 0.05  # and by neighbours along M that each ask for the same one
+    dram_rate: float = 1840
+    short_lines: float = 0.0959  # more time in memory, if the weights are read 64 bytes at a time
+    memory_gap: float = 216  # for which memory idles between kernels
+    exposed_epilogue: float = 0.367  # the share of an epilogue that adds to this
+    overlapped_gap: float = 1720
+    enough_overlap: float = 1.19
+    tail: float = 0.395  # of a last, partial wave, in which memory idles
     total_sharpness: float = 2.76
 
 
@@ -82,9 +89,9 @@ def _slowest(sharpness: float, *times: Number) -> Number:
 
 
 def _room(plan: Plan, shape: Shape) -> Number:
-    """How many clusters fit, one block to a multiprocessor. Large ones leave out about a tenth of those."""
-    size = plan.tiling.cluster
-    return np.maximum(np.where(size > 2, shape.sm_count * 10 // 11 - size % 2, shape.sm_count) // size, 1)
+    """How many clusters fit, one block to a multiprocessor. A large one must fit in a group of about 16 of those."""
+    size = round_up(plan.tiling.cluster, np.minimum(plan.tiling.cluster, 2))  # they come in pairs
+    return np.maximum(np.where(size > 2, (shape.sm_count - 12) * (16 // size) // 16, shape.sm_count // size), 1)
 
 
 def cluster_tiles(plan: Plan, shape: Shape, m: Number) -> Number:
@@ -112,7 +119,7 @@ class _Step(NamedTuple):
     from_l2: Number
 
 
-def _step(plan: Plan, loop: LoopPlan, c: Constants) -> _Step:
+def _step(plan: Plan, loop: LoopPlan, pieces: Number, c: Constants) -> _Step:
     tiling, step, widens = plan.tiling, plan.step(loop), plan.upcasts(loop)
     sizes, axes = plan.operand_bytes(loop), plan.operands(loop)
     rows, cols = (
@@ -120,46 +127,65 @@ def _step(plan: Plan, loop: LoopPlan, c: Constants) -> _Step:
     )
     if plan.family == "hopper":
         tensor = sum(max(plan.buffer(name).dtype.bytes for name in dot) for dot in loop.dots) * step / 4096
-        tensor = tensor * tiling.rows * np.maximum(tiling.cols, 16)
+        tensor = tensor * tiling.rows * tiling.col_passes * round_up(tiling.mma_cols, 16)
         reads = rows * tiling.col_passes + cols * tiling.rows / 64
         arithmetic = c.widen * step * len(loop.dots) * tiling.row_passes * widens
     else:
         tensor = c.warp_product * tiling.rows * tiling.cols * step * len(loop.dots)
         reads = rows * tiling.col_passes + cols * tiling.warps * (1 if loop.in_place else tiling.row_passes)
         arithmetic = c.warp_widen * reads / 128 / tiling.warpgroups
-    waits = c.widen_latency * widens + c.barrier + c.multicast * (tiling.multicast > 1)
+    waits = c.widen_latency * widens + c.barrier
     if not loop.in_place:
         updates = len(loop.dots) * step // plan.block(loop)
-        per_column = any(plan.buffer(name).divisor(tiling.col_axis) == 1 for name in loop.vectors)
-        each = c.add + c.scale * bool(loop.vectors) + c.column_scale * per_column
-        arithmetic = arithmetic + updates * each * tiling.accumulator_registers
+        shapes = map(plan.vector_shape, loop.vectors)
+        scales = sum(np.minimum(count, tiling.cols // 4) for axis, _, count in shapes if axis == tiling.col_axis)
+        each = (c.add + c.scale * bool(loop.vectors)) * tiling.cols / 2 + c.column_scale * scales
+        arithmetic = arithmetic + updates * each * tiling.row_passes
         latency = c.dot_latency + c.scale_latency * bool(loop.vectors)
         waits = waits + updates * tiling.row_passes * tiling.col_passes * latency
     chain = tensor / tiling.warpgroups * tiling.teams + arithmetic + waits
-    own = _slowest(c.step_sharpness, chain, c.load_latency / (tiling.stages - (loop.in_place and not widens) + 0.01))
+    loading = c.load + c.piece * pieces + c.multicast * (tiling.multicast > 1)
+    # Narrow scales are gathered one by one, unless a step has a whole word of them.
+    narrow = [name for name in loop.vectors if plan.buffer(name).dtype.bytes < 4]
+    gathering = c.gather * sum(plan.vector_shape(name)[2] for name in narrow) * (step // plan.block(loop) % 4)
+    own = _slowest(c.step_sharpness, chain, loading, gathering, c.load_latency / (tiling.stages - (loop.in_place and not widens) + 0.01))
     busy = tensor, c.issue * arithmetic * tiling.warpgroups, (rows + cols) / c.sm_rate, reads / c.shared_rate
     return _Step(
         own, _slowest(c.step_sharpness, *busy), (rows / tiling.cluster_cols + cols / tiling.cluster_rows) / c.l2_rate
     )
 
 
-def microseconds(plan: Plan, shape: Shape, m: Number, c: Constants = H100) -> Number:
+def _epilogue(plan: Plan, shape: Shape, c: Constants) -> Number:
     tiling = plan.tiling
-    tiles, room = cluster_tiles(plan, shape, m), _room(plan, shape)
     elements = tiling.accumulator_registers * tiling.warpgroups / tiling.teams / 2
     each = c.epilogue_element + c.epilogue_node * shape.epilogue_nodes + c.narrow_store * tiling.swap
-    exchange = c.exchange + elements * c.exchange_element + tiling.split * c.exchange_block
-    epilogue = c.epilogue + elements * each + (tiling.split > 1) * exchange
+    exchange = elements * c.exchange_element + tiling.split * c.exchange_block
+    return c.epilogue + elements * each + (tiling.split > 1) * exchange
+
+
+def _reading(plan: Plan, shape: Shape, m: Number, c: Constants) -> Number:
+    """The time that memory needs to deliver each operand once."""
+    lines, time = {"m": m * (1 if plan.offsets else shape.b), "n": shape.n * shape.b}, 0
+    for loop, k in zip(plan.loops, shape.k, strict=True):
+        for name, axis in plan.operands(loop).items():
+            size = plan.buffer(name).dtype.bits / 8
+            time = time + lines[axis] * k * size / c.dram_rate * (1 + c.short_lines * (plan.step(loop) * size < 128))
+    return time
+
+
+def microseconds(plan: Plan, shape: Shape, m: Number, c: Constants = H100) -> Number:
+    tiling, epilogue = plan.tiling, _epilogue(plan, shape, c)
+    tiles, room = cluster_tiles(plan, shape, m), _room(plan, shape)
+    pieces = _ceil(m % tiling.extent("m"), tiling.piece("m")) * (m < 8 * tiling.extent("m")) * (not plan.offsets)
     steps = [
-        (_ceil(_ceil(k, plan.step(loop)), tiling.split), _step(plan, loop, c))
+        (_ceil(_ceil(k, plan.step(loop)), tiling.split), _step(plan, loop, pieces, c))
         for loop, k in zip(plan.loops, shape.k, strict=True)
     ]
 
     def wave(clusters: Number) -> Number:
-        neighbours, blocks = _ceil(clusters, room), clusters * tiling.cluster
-        neighbours = np.maximum(neighbours, 1 + c.doubled_up * (tiling.blocks_per_sm - 1))
+        neighbours = np.maximum(_ceil(clusters, room), 1 + c.doubled_up * (tiling.blocks_per_sm - 1))
         loops = sum(
-            count * _slowest(c.step_sharpness, own, shared * neighbours, from_l2 * blocks)
+            count * _slowest(c.wave_sharpness, own, shared * neighbours, from_l2 * clusters * tiling.cluster)
             for count, (own, shared, from_l2) in steps
         )
         return np.where(tiling.teams > 1, np.maximum(loops, (loops + epilogue) / 2), loops + epilogue)
@@ -167,29 +193,20 @@ def microseconds(plan: Plan, shape: Shape, m: Number, c: Constants = H100) -> Nu
     slots = room * tiling.blocks_per_sm
     earlier = _ceil(tiles, slots) - 1
     rest = tiles - earlier * slots
-    last = wave(rest)
-    overlaps = tiling.blocks_per_sm > 1
-    compute = earlier * wave(slots) + last + (tiling.teams > 1) * epilogue + c.cluster_cost * (tiling.cluster > 1)
-    compute = compute + c.power * tiles * tiling.cluster * sum(count * step.from_l2 for count, step in steps)
-    crowded = c.crowded * np.clip(2 * tiles / slots - 1, 0, 1)
-    compute = compute + np.where(overlaps, c.overlapped_launch + crowded, c.launch)
+    last, reading = wave(rest), _reading(plan, shape, m, c)
+    # The share of the next such kernel that finds room beside this one, and fills its stages early.
+    resident = np.minimum(tiles, slots) * tiling.cluster
+    overlap = np.minimum(np.maximum(shape.sm_count * tiling.blocks_per_sm / resident - 1, 0), 1)
+    filled = sum(np.minimum(count, tiling.stages) * step.shared for count, step in steps[:1])
 
-    lines = {"m": m * (1 if plan.offsets else shape.b), "n": shape.n * shape.b}
-    memory = ahead = 0
-    for loop, k in zip(plan.loops, shape.k, strict=True):
-        for name, axis in plan.operands(loop).items():
-            size = plan.buffer(name).dtype.bits / 8
-            memory = (
-                memory + lines[axis] * k * size * (1 + c.short_lines * (plan.step(loop) * size < 128)) / c.dram_rate
-            )
-            if axis == "n" and loop is plan.loops[0]:
-                ahead = ahead + plan.operand_bytes(loop)[name] * tiling.stages * c.prefetched / c.dram_rate
-    ahead = ahead * np.minimum(tiles, room) * tiling.cluster
-    idle = (
-        c.tail
-        * np.maximum(last - epilogue - memory * rest / tiles, 0)
-        * (earlier > 0)
-        * ((tiling.split > 1) | overlaps)
-    )
-    gap = np.where(overlaps, c.overlapped_memory_gap + np.maximum(epilogue - ahead, 0), c.memory_gap + epilogue)
-    return _slowest(c.total_sharpness, compute, memory + gap + idle) / _MEGAHERTZ
+    compute = earlier * wave(slots) + last + (tiling.teams > 1) * epilogue * c.last_epilogue
+    compute = compute + c.power * tiles * tiling.cluster * sum(count * step.from_l2 for count, step in steps)
+    compute = compute + c.launch * (1 - overlap) + c.cluster_cost * (tiling.cluster > 1)
+    compute = compute + c.half_cost * (tiling.blocks_per_sm > 1) - c.head_start * overlap * filled
+    shares = {axis: tiling.span(axis) > tiling.extent(axis) for axis in "mn"}
+    compute = compute + reading * (c.two_streams * shares["n"] + c.unshared * ~shares["m"] * (m > tiling.extent("m")))
+    scheduled = (earlier > 0) & ((tiling.split > 1) | (tiling.blocks_per_sm > 1))
+    idle = c.tail * np.maximum(last - epilogue - reading * rest / tiles, 0) * scheduled
+    gap = c.memory_gap + epilogue * c.exposed_epilogue
+    gap = gap + (c.overlapped_gap - gap) * np.minimum(overlap * c.enough_overlap, 1)
+    return _slowest(c.total_sharpness, compute, reading + gap + idle) / _MEGAHERTZ

@@ -125,6 +125,7 @@ class Plan(NamedTuple):
     vectors: tuple[str, ...]  # staged for the epilogue
     matrices: tuple[tuple[str, bool], ...]  # read by the epilogue, and whether in pairs of columns
     outputs: tuple[tuple[str, str, bool], ...]  # the axis along which each is contiguous, and whether 16-byte aligned
+    ragged: tuple[str, ...]  # aligned outputs whose lines end inside 16 bytes, all of which a bulk store would write
     reductions: tuple[tuple[str, int], ...]  # axis and block
     offsets: str | None
 

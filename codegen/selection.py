@@ -12,7 +12,7 @@ import numpy as np
 from codegen.config import Config
 from codegen.cost import Shape, microseconds
 from codegen.plan import Plan, Tiling
-from codegen.tilings import legal_tilings, pick
+from codegen.tilings import legal_tilings, pick, promising
 from mma_support import BackendUnsupported
 
 PORTFOLIO = 12
@@ -36,7 +36,8 @@ def _candidates(plan: Plan, config: Config, upcast_axis: str | None, can_split: 
     swaps = (upcast_axis == "n", upcast_axis != "n") if config.swap is None else (config.swap,)
     found = [legal_tilings(plan, config, swap, upcast_axis, can_split) for swap in swaps]
     if legal := [tilings for tilings in found if isinstance(tilings, Tiling)]:
-        return legal
+        likely = [pick(tilings, promising(plan._replace(tiling=tilings))) for tilings in legal]
+        return [tilings for tilings in likely if len(tilings.rows)] or legal
     given = {field: value for field, value in config._asdict().items() if value is not None}
     raise BackendUnsupported(f"{plan.name} cannot run on {plan.arch}{f' with {given}' if given else ''}: {found[0]}")
 

@@ -115,6 +115,23 @@ def _rules(plan: Plan, upcast_axis: str | None, can_split: bool) -> Iterator[tup
     )
 
 
+def promising(plan: Plan) -> Number:
+    """The other tilings are seldom the fastest, and the cost model often takes them for it."""
+    tiling, widens = plan.tiling, any(map(plan.upcasts, plan.loops))
+    area = tiling.rows * tiling.cols
+    return (
+        ((tiling.stages >= 4) | widens | (plan.family == "warp"))
+        & ((tiling.multicast == 1) | (area >= 128 * 96) & (tiling.split == 1))
+        & ((tiling.blocks_per_sm == 1) | (area <= 128 * (64 if widens else 32)))
+        & ((tiling.depth == 1) | (area <= 128 * 64) | widens)
+        & ((tiling.split <= 2) | (area <= 128 * 64))
+        & ((tiling.teams == 1) | (area >= 128 * 128))
+        & ((tiling.rows <= 128) | (tiling.cols >= 64))
+        & ((tiling.rows > 64) | (tiling.cols <= 128))
+        & ((tiling.mma_cols % 16 == 0) | (tiling.cols <= 40))
+    )
+
+
 def legal_tilings(plan: Plan, config: Config, swap: bool, upcast_axis: str | None, can_split: bool) -> Tiling | str:
     """The legal tilings that agree with the config, as arrays, or the reason that there is none."""
     tiling = _with_buffers(plan._replace(tiling=_grid(config, swap)), config)

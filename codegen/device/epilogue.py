@@ -7,6 +7,7 @@ run while another still multiplies.
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -94,15 +95,16 @@ class Staging:
             cute.arch.fence_view_async_shared()
         cute.arch.sync_warp()
 
+        # A bulk store stops at the edge of the tensor, but not at that of a group, nor inside 16 bytes.
+        inside = [origin["m"] + chunk.lines <= self.work.end["m"]] if context.plan.offsets else []
+        if name in context.plan.ragged:
+            inside.append(origin[chunk.along] + chunk.length <= self.work.end[chunk.along])
         if bulk_store is None:
             self._copy_out(name, chunk, slot, origin)
-        elif context.plan.offsets is None:
+        elif not inside:
             bulk_store(slot, origin)
         else:
-            # A bulk store stops at the edge of the tensor, but not at the edge of a group.
-            whole, cut = either(
-                origin["m"] + (chunk.length if chunk.along == "m" else chunk.lines) <= self.work.end["m"]
-            )
+            whole, cut = either(functools.reduce(operator.and_, inside))
             with whole:
                 bulk_store(slot, origin)
             with cut:

@@ -27,7 +27,7 @@ Descriptions = list[list[tuple[Any, Any]]]  # for each box of each loop
 
 _EVICT_NORMAL, _EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000  # L2's cache policies
 _EARLY_ROWS = 256
-_HANDOVER_STEPS = 4  # any earlier, the next kernel's loads delay ours; any later, memory idles
+_HANDOVER_STEPS = 4  # at depth 1; any earlier, the next kernel's loads delay ours; any later, memory idles
 _PREFETCHED_K = 512  # beyond the stages; twice this if those cannot be loaded early
 
 
@@ -81,15 +81,15 @@ class _Loads:
         extent, piece = self.context.tiling.extent(axis), int(self.context.tiling.piece(axis))
         if piece == extent:
             return extent
-        present = cute.math.max(self.work.end[axis] - self.work.origin[axis], Int32(0))
-        return cute.math.min(tiles_in(present, piece) * piece, Int32(extent))
+        lines = tiles_in(cute.math.max(self.work.end[axis] - self.work.origin[axis], Int32(0)), piece) * piece
+        return select(lines <= extent * 3 // 4, lines, extent)  # more pieces would cost more than the zeros
 
     def run(self) -> None:
         plan, work = self.context.plan, self.work
         first, last = work.steps(self.context, self.position)
         loaded = self._start_early(first, last) if self.position == 0 and not plan.offsets else first
         hands_over = work.is_last & (self.position == len(plan.loops) - 1)
-        handover = select(hands_over, cute.math.max(last - _HANDOVER_STEPS, first), last)
+        handover = select(hands_over, cute.math.max(last - max(_HANDOVER_STEPS // plan.tiling.depth, 1), first), last)
 
         def fill(start: Value, stop: Value, axes: str) -> None:
             for step in control.loop(start, stop):

@@ -130,7 +130,9 @@ def untiled_plan(problem: Problem, facts: Facts) -> Plan:
         matrices=tuple((buffers[position].name, paired(position)) for position in facts.matrices),
         outputs=tuple(outputs.values()),
         ragged=tuple(
-            name for at, (name, axis, aligned) in outputs.items() if aligned and extents[axis] * buffers[at].dtype.bytes % 16
+            name
+            for at, (name, axis, aligned) in outputs.items()
+            if aligned and extents[axis] * buffers[at].dtype.bytes % 16
         ),
         reductions=tuple(sorted(reductions)),
         offsets=None if program.offsets is None else buffers[program.offsets].name,

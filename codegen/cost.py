@@ -26,52 +26,52 @@ class Constants(NamedTuple):
     """Times are in cycles, and rates in bytes a cycle."""
 
     # A step
-    sm_rate: float = 71  # into one multiprocessor
-    l2_rate: float = 7770
-    shared_rate: float = 130  # from shared memory to the tensor cores
-    load_latency: float = 2000
-    dot_latency: float = 78.5  # from starting a dot until its sums can be read, beyond the tensor cores' own time
-    barrier: float = 20
-    add: float = 1.8  # for each sum that is promoted
-    scale: float = 0.213  # more, if it is scaled too
-    column_scale: float = 8.34  # for each different scale among a thread's columns
-    scale_latency: float = 15
-    widen: float = 2  # for each position of K
-    widen_latency: float = 93.7
-    issue: float = 1.21  # of that arithmetic, the share that warpgroups cannot do at once
-    load: float = 121  # the loader's own time
-    piece: float = 22  # more, for each piece of a tile that crosses the edge of M
-    multicast: float = 121
-    gather: float = 3.49  # for each narrow scale
-    warp_product: float = 0.00131
-    warp_widen: float = 1.63
-    step_sharpness: float = 3.6
+    sm_rate: float = 71.4  # into one multiprocessor
+    l2_rate: float = 8630
+    shared_rate: float = 134  # from shared memory to the tensor cores
+    load_latency: float = 2070
+    dot_latency: float = 67  # from starting a dot until its sums can be read, beyond the tensor cores' own time
+    barrier: float = 5
+    add: float = 2.17  # for each sum that is promoted
+    scale: float = 0.18  # more, if it is scaled too
+    column_scale: float = 8.4  # for each different scale among a thread's columns
+    scale_latency: float = 7.6
+    widen: float = 2.27  # for each position of K
+    widen_latency: float = 102
+    issue: float = 1.14  # of that arithmetic, the share that warpgroups cannot do at once
+    load: float = 185  # the loader's own time
+    piece: float = 17  # more, for each piece of a tile that crosses the edge of M
+    multicast: float = 59
+    gather: float = 3.5  # for each narrow scale
+    warp_product: float = 0.00128
+    warp_widen: float = 2.06
+    step_sharpness: float = 3.55
     # A tile
     epilogue: float = 1350
-    epilogue_element: float = 21
-    epilogue_node: float = 0.343
-    narrow_store: float = 9.99  # for each element, where the stores' lines are short
-    exchange_element: float = 41.3
-    exchange_block: float = 25.8
+    epilogue_element: float = 21.4
+    epilogue_node: float = 0.3
+    narrow_store: float = 7  # for each element, where the stores' lines are short
+    exchange_element: float = 52.6
+    exchange_block: float = 68
     # A kernel
-    wave_sharpness: float = 6
-    launch: float = 1920  # if the previous kernel leaves no room to start early
-    head_start: float = 0.137  # of the steps that are loaded early, the share that is saved
-    cluster_cost: float = 100
-    half_cost: float = 100  # of sharing multiprocessors
-    doubled_up: float = 0.213  # two blocks that fit one multiprocessor may get it, though another is idle
-    last_epilogue: float = 0.777  # of teams, which nothing hides
-    power: float = 0.0435  # the clock slows as a long kernel moves more bytes for each product
-    two_streams: float = 0.08  # of the time in memory, lost by a cluster along N, which waits for two tiles of weights
-    unshared: float = 0.05  # and by neighbours along M that each ask for the same one
-    dram_rate: float = 1840
-    short_lines: float = 0.0959  # more time in memory, if the weights are read 64 bytes at a time
-    memory_gap: float = 216  # for which memory idles between kernels
-    exposed_epilogue: float = 0.367  # the share of an epilogue that adds to this
-    overlapped_gap: float = 1720
+    wave_sharpness: float = 5.8
+    launch: float = 2150  # if the previous kernel leaves no room to start early
+    head_start: float = 0.044  # of the steps that are loaded early, the share that is saved
+    cluster_cost: float = 51
+    half_cost: float = 14  # of sharing multiprocessors
+    doubled_up: float = 0.156  # two blocks that fit one multiprocessor may get it, though another is idle
+    last_epilogue: float = 0.63  # of teams, which nothing hides
+    power: float = 0.045  # the clock slows as a long kernel moves more bytes for each product
+    two_streams: float = 0.04  # of the time in memory, lost by a cluster along N, which waits for two tiles of weights
+    unshared: float = 0.03  # and by neighbours along M that each ask for the same one
+    dram_rate: float = 1810
+    short_lines: float = 0.118  # more time in memory, if the weights are read 64 bytes at a time
+    memory_gap: float = 313  # for which memory idles between kernels
+    exposed_epilogue: float = 0.71  # the share of an epilogue that adds to this
+    overlapped_gap: float = 2100
     enough_overlap: float = 1.19
-    tail: float = 0.395  # of a last, partial wave, in which memory idles
-    total_sharpness: float = 2.76
+    tail: float = 0.09  # of a last, partial wave, in which memory idles
+    total_sharpness: float = 3.17
 
 
 H100 = Constants()
@@ -148,7 +148,13 @@ def _step(plan: Plan, loop: LoopPlan, pieces: Number, c: Constants) -> _Step:
     # Narrow scales are gathered one by one, unless a step has a whole word of them.
     narrow = [name for name in loop.vectors if plan.buffer(name).dtype.bytes < 4]
     gathering = c.gather * sum(plan.vector_shape(name)[2] for name in narrow) * (step // plan.block(loop) % 4)
-    own = _slowest(c.step_sharpness, chain, loading, gathering, c.load_latency / (tiling.stages - (loop.in_place and not widens) + 0.01))
+    own = _slowest(
+        c.step_sharpness,
+        chain,
+        loading,
+        gathering,
+        c.load_latency / (tiling.stages - (loop.in_place and not widens) + 0.01),
+    )
     busy = tensor, c.issue * arithmetic * tiling.warpgroups, (rows + cols) / c.sm_rate, reads / c.shared_rate
     return _Step(
         own, _slowest(c.step_sharpness, *busy), (rows / tiling.cluster_cols + cols / tiling.cluster_rows) / c.l2_rate

@@ -29,6 +29,12 @@ def test_each_expert_has_its_own_bias(device):
     assert_grouped(out, a, b, offs, bias, "gelu")
 
 
+def test_column_major_out_with_groups_that_start_anywhere(device):
+    a, b, offs = experts((3, 130, 27), ROW, device)
+    out = cf.grouped_gemm(a, b, offs, out=poisoned((136, 160), device=device).T)
+    assert_grouped(out, a, b, offs)
+
+
 def test_weight_only_experts(device):
     a, b, offs = experts((5, 0, 9), (None, "row"), device, dtype=torch.bfloat16)
     assert_grouped(cf.grouped_gemm(a, b, offs), a, b, offs)

@@ -107,6 +107,16 @@ def test_nothing_is_read_or_written_out_of_bounds(device, scalings):
     assert int(buffer.isnan().sum()) == buffer.numel() - out.numel()
 
 
+@pytest.mark.parametrize("m", [3, 133])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_aligned_lines_that_end_inside_16_bytes_keep_their_neighbours(device, m, transposed):
+    a, b = operands(m, 130, 128, ROW, device)
+    buffer = poisoned((144, 144), device=device)
+    out = (buffer.T if transposed else buffer)[:m, :130]
+    assert_product(cf.gemm(a, b, out=out), a, b)
+    assert int(buffer.isnan().sum()) == buffer.numel() - out.numel()
+
+
 @USUAL
 @pytest.mark.parametrize("shape", [(0, 16, 32), (16, 0, 32), (16, 32, 0), (0, 0, 0)], ids=str)
 def test_empty_sizes(device, scalings, shape):

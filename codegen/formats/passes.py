@@ -199,15 +199,17 @@ def _choose_tile(source: Source, outputs: Sequence[Output]) -> Tile:
         threads_x = _SQUARE // min(width, 8)
         lanes_x = 4 if width >= 8 and all(output.transposed for output in outputs) else 8
         return Tile(_SQUARE // 8, threads_x, lanes_x, 8, 1, _SQUARE // threads_x)
+    short = blocks == [(1, 32)] and widest == 2
+    width = 16 if short else width  # so that fewer threads work out the same scale
     row = -(-source.shape[-1] // width)
     uniform = all(output.role == "cast" or output.block == (0, 0) for output in outputs)
     if row > _LONGEST_ROW or (uniform and source.shape[:-1] == (1,)):
-        threads_x, vectors = _THREADS, 4
+        threads_x, vectors = _THREADS, 1 if outputs[0].role == "cast" and widest > 1 else 4
     else:
         if (1, 0) in blocks:
             most, vectors = 512, 2 if row <= 512 else 4 if row <= 2048 else 8
         else:
-            most, vectors = (32, 2) if blocks else (64, 4)
+            most, vectors = (64, 2) if short else (32, 1) if blocks else (64, 4)
         threads_x = min(most, 1 << (-(-row // vectors) - 1).bit_length())
     return Tile(max(_THREADS // threads_x, 1), threads_x, min(threads_x, 32), 1, vectors, width)
 

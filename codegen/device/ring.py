@@ -14,8 +14,9 @@ _RING_BARRIERS = 2 * (MAX_STAGES + GATHERING_WARPS + 2)
 # Older GPUs cannot sleep on a barrier.
 _POLL = """{.reg .pred done;
 again: mbarrier.test_wait.parity.shared.b64 done, [$0], $1;
-@!done nanosleep.u32 20;
+@!done nanosleep.u32 $2;
 @!done bra again;}"""
+_READER_NAP, _FILLER_NAP = 20, 250  # in ns; a filler is ahead, and its polls take issue slots from the readers
 
 
 def _barrier(context: Context, number: Value) -> Any:
@@ -63,16 +64,16 @@ class Ring:
             cute.arch.mbarrier_init(self._empty(slot), tiling.warps // tiling.teams * self.sharers)
 
     def wait_until_empty(self) -> None:
-        self._wait(self._empty(self.slot), self._phase.get() ^ 1)
+        self._wait(self._empty(self.slot), self._phase.get() ^ 1, _FILLER_NAP)
 
     def wait_until_full(self, slot: Value | None = None) -> None:
-        self._wait(self.full(self.slot if slot is None else slot), self._phase.get())
+        self._wait(self.full(self.slot if slot is None else slot), self._phase.get(), _READER_NAP)
 
-    def _wait(self, barrier: Any, phase: Value) -> None:
+    def _wait(self, barrier: Any, phase: Value, nap: int) -> None:
         if self.context.plan.family == "hopper":
             cute.arch.mbarrier_wait(barrier, phase)
         else:
-            ptx(_POLL, Int32(barrier.toint()), phase)
+            ptx(_POLL, Int32(barrier.toint()), phase, Int32(nap))
 
     def laps(self, first: Value, last: Value) -> Iterator[Lap]:
         """Moves on by one slot for each of these steps, a lap at a time. The first and last laps may be partial."""

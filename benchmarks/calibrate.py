@@ -44,6 +44,7 @@ KINDS: dict[str, Callable[..., Any]] = {
     "row": partial(trials.gemm, scaling="row"),
     "fast": partial(trials.gemm, scaling="row", fast_accum=True),
     "block": partial(trials.gemm, scaling=BLOCK),
+    "1x128": partial(trials.gemm, scaling=(1, 128)),
     "gated": partial(trials.gated_mlp, scaling=BLOCK),
     "grouped row": partial(_grouped, scaling="row"),
     "grouped block": partial(_grouped, scaling=BLOCK),

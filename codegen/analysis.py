@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from codegen.ir import Buffer, Carry, Loop, Program, Reduce, held_as
 from codegen.problem import Target
-from mma_support import Atom, BackendUnsupported, DType, architecture, find_atom
+from mma_support import Atom, BackendUnsupported, DType, architecture
 
 PROMOTION_BLOCK = 128  # the most FP8 products that are summed in the tensor cores before an FP32 addition
 
@@ -119,7 +119,7 @@ def _loop_facts(program: Program, loop: Loop, target: Target, later: list[int]) 
     for node in _used(program, "dot", updates):
         left, right = program.nodes[node].attr
         types = program.buffers[left].dtype, program.buffers[right].dtype
-        dots[node] = Dot(left, right, find_atom(target.arch, *types, target.family, software_fp8=target.software_fp8))
+        dots[node] = Dot(left, right, target.atom(*types))
 
     added = [increments(program, carry) for carry in loop.carries]
     additive = None not in added

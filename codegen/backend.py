@@ -122,6 +122,7 @@ def untiled_plan(problem: Problem, facts: Facts) -> Plan:
         arch=target.arch,
         family=target.family or architecture(target.arch).families[0],
         software_fp8=target.software_fp8,
+        imitated=target.imitated,
         tiling=Tiling(False, *[0] * 10),
         buffers=buffers,
         scalars=program.scalars,

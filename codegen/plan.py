@@ -118,6 +118,7 @@ class Plan(NamedTuple):
     arch: str
     family: str
     software_fp8: bool
+    imitated: bool
     tiling: Tiling
     buffers: tuple[Buffer, ...]
     scalars: tuple[Scalar, ...]

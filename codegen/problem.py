@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from codegen.ir import Buffer, Extents, Program
+from mma_support import Atom, DType, find_atom
 
 
 class Target(NamedTuple):
@@ -10,6 +11,10 @@ class Target(NamedTuple):
     sm_count: int
     family: str | None = None  # forces a kernel family in place of the table's choice
     software_fp8: bool = False  # converts FP8 by bit arithmetic
+    imitated: bool = False  # uses the warp family's FP8 atoms even where the assembler imitates them
+
+    def atom(self, a: DType, b: DType) -> Atom:
+        return find_atom(self.arch, a, b, self.family, software_fp8=self.software_fp8, imitated=self.imitated)
 
 
 class Layout(NamedTuple):

@@ -21,6 +21,11 @@ def software_fp8() -> bool:
     return _choice("CUTE_FP8_SOFTWARE_FP8", "0", "1") == "1"
 
 
+def imitated_atoms() -> bool:
+    """Whether the warp family uses its FP8 atoms even on a GPU that only imitates them."""
+    return _choice("CUTE_FP8_IMITATED_ATOMS", "0", "1") == "1"
+
+
 def cache_dir() -> Path:
     """The folder of compiled kernels."""
     if folder := os.environ.get("CUTE_FP8_CACHE_DIR"):

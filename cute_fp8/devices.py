@@ -11,7 +11,7 @@ import torch
 from codegen import settings
 from codegen.problem import Target
 from cute_fp8.dtypes import to_dtype
-from mma_support import Atom, architecture, find_atom
+from mma_support import Atom, architecture
 
 Device = torch.device | str | int | None
 
@@ -44,7 +44,7 @@ def software_fp8(arch: str) -> bool:
 def named_target(arch: str, sm_count: int | None = None) -> Target:
     """The target for an architecture's name, which needs no GPU. `sm_count` defaults to a common card's."""
     gpu = architecture(arch)
-    return Target(gpu.name, sm_count or gpu.sm_count, settings.family(), software_fp8(arch))
+    return Target(gpu.name, sm_count or gpu.sm_count, settings.family(), software_fp8(arch), settings.imitated_atoms())
 
 
 def target(device: Device = None) -> Target:
@@ -77,8 +77,7 @@ def is_fp8_accelerated(device: Device = None) -> bool:
 
 def mma_atom(a: torch.dtype, b: torch.dtype, arch: str | None = None) -> Atom:
     """The tensor-core instruction that multiplies these types. A notebook draws its layout."""
-    gpu = chosen_target(arch)
-    return find_atom(gpu.arch, to_dtype(a), to_dtype(b), gpu.family, software_fp8=gpu.software_fp8)
+    return chosen_target(arch).atom(to_dtype(a), to_dtype(b))
 
 
 _rehearsal: contextvars.ContextVar[tuple[Target, set[str]] | None] = contextvars.ContextVar("rehearsal", default=None)

@@ -62,16 +62,20 @@ def _rows(family: str, has_fp8: bool) -> dict[tuple[DType, DType], Atom]:
 _TABLE = {key: _rows(*key) for key in product(_HALF_ATOMS, (False, True))}
 
 
-def find_atom(arch: str, a: DType, b: DType, family: str | None = None, *, software_fp8: bool = False) -> Atom:
+def find_atom(
+    arch: str, a: DType, b: DType, family: str | None = None, *, software_fp8: bool = False, imitated: bool = False
+) -> Atom:
     """The atom that multiplies `a` by `b`, from `family` or else the architecture's fastest.
 
     With `software_fp8`, the warp family gives the atoms that it has on a GPU without FP8 instructions.
+    Where the assembler only imitates its FP8 atoms, an upcast is faster, so they are given only with `imitated`.
     """
     gpu = architecture(arch)
     family = family or gpu.families[0]
     if family not in gpu.families:
         raise BackendUnsupported(f"the {family!r} kernels do not run on {gpu.name}; it has {', '.join(gpu.families)}")
-    atom = _TABLE[family, gpu.has_fp8 and not (software_fp8 and family == "warp")].get((a, b))
+    upcasts = family == "warp" and (software_fp8 or (gpu.imitates_warp_fp8 and not imitated))
+    atom = _TABLE[family, gpu.has_fp8 and not upcasts].get((a, b))
     if atom is None:
         raise BackendUnsupported(f"no tensor-core atom multiplies {a.name} by {b.name}: {_reason(a, b)}")
     return atom

@@ -47,7 +47,7 @@ def entry(stream):
 def rows(arch):
     for family, a, b, software in itertools.product(ARCHITECTURES[arch].families, DType, DType, (False, True)):
         try:
-            yield a, b, find_atom(arch, a, b, family, software_fp8=software)
+            yield a, b, find_atom(arch, a, b, family, software_fp8=software, imitated=True)
         except BackendUnsupported:
             continue
 
@@ -75,7 +75,8 @@ def test_the_tensor_cores_see_the_operands_exact_values(arch):
     [
         ("sm_90a", E4M3, E5M2, {}, "warpgroup.MmaF8Op", (E4M3, E5M2)),
         ("sm_90", DType.I8, BF16, {}, "warpgroup.MmaF16BF16Op", (BF16, BF16)),
-        ("sm_90a", E4M3, E4M3, {"family": "warp"}, "warp.MmaFP8Op", (E4M3, E4M3)),
+        ("sm_90a", E4M3, E4M3, {"family": "warp", "imitated": True}, "warp.MmaFP8Op", (E4M3, E4M3)),
+        ("sm_100a", E4M3, E4M3, {}, "warp.MmaF16BF16Op", (F16, F16)),
         ("sm_90a", E4M3, E4M3, {"family": "warp", "software_fp8": True}, "warp.MmaF16BF16Op", (F16, F16)),
         ("sm_89", E5M2, E5M2, {}, "warp.MmaFP8Op", (E5M2, E5M2)),
         ("sm_120a", E4M3, E5M2, {}, "warp.MmaF16BF16Op", (F16, F16)),
@@ -131,7 +132,8 @@ def test_other_dtypes_are_refused_by_name():
 def test_settings_reach_the_target(monkeypatch):
     monkeypatch.setenv("CUTE_FP8_FAMILY", "warp")
     monkeypatch.setenv("CUTE_FP8_SOFTWARE_FP8", "1")
-    assert devices.named_target("sm_90") == ("sm_90a", 132, "warp", True)
+    monkeypatch.setenv("CUTE_FP8_IMITATED_ATOMS", "1")
+    assert devices.named_target("sm_90") == ("sm_90a", 132, "warp", True, True)
     monkeypatch.setenv("CUTE_FP8_SOFTWARE_FP8", "0")
     assert [devices.software_fp8(arch) for arch in ("sm_86", "sm_89")] == [True, False]
     monkeypatch.setenv("CUTE_FP8_FAMILY", "wrap")

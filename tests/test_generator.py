@@ -94,9 +94,10 @@ def test_hopper_kernels_use_wgmma_and_tma_without_spills(kind, tmp_path):
 @pytest.mark.parametrize("kind", ["row", "block, M = 16", "small experts", "int4"])
 def test_warp_kernels_compile_for_each_gpu(kind, arch, tmp_path):
     [(ptx, sass)] = compiled(KINDS[kind], devices.named_target(arch), tmp_path)
-    native = kind in FP8 and architecture(arch).has_fp8
+    converts = kind in FP8 and architecture(arch).has_fp8
+    native = converts and not architecture(arch).imitates_warp_fp8
     assert f"mma.sync.aligned.m16n8k{32 if native else 16}" in ptx
     assert "cp.async.cg" in ptx and "ldmatrix" in ptx
     assert not re.search("wgmma|cp.async.bulk|griddepcontrol|stmatrix|try_wait", ptx)
-    assert ("e4m3" in ptx) == native
-    assert spills(sass) == 0 or arch == "sm_100a"  # which has no such FP8 instruction, and spills to imitate it
+    assert ("e4m3" in ptx) == converts
+    assert spills(sass) == 0

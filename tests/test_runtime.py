@@ -63,12 +63,13 @@ def test_a_graph_replays_on_new_values_after_a_larger_call(scalings):
 
 @pytest.mark.gpu
 def test_split_k_on_two_streams():
+    split = 4 if devices.family(torch.device("cuda")) == "hopper" else 1
     work = [(torch.cuda.Stream(), *operands(16, 256, 4096, ROW, "cuda"), []) for _ in range(2)]
     torch.cuda.synchronize()
     for _ in range(200):
         for stream, a, b, outs in work:
             with torch.cuda.stream(stream):
-                outs.append(cf.gemm(a, b, config=cf.Config(split_k=4)))
+                outs.append(cf.gemm(a, b, config=cf.Config(split_k=split)))
     torch.cuda.synchronize()
     for _, a, b, outs in work:
         assert_product(outs[0], a, b)

@@ -39,7 +39,8 @@ class Multiplier(abc.ABC):
         plan = self.context.plan
         rows, cols = (right, left) if plan.tiling.swap else (left, right)
         types = plan.buffer(rows).dtype, plan.buffer(cols).dtype
-        return rows, cols, find_atom(plan.arch, *types, plan.family, software_fp8=plan.software_fp8)
+        atom = find_atom(plan.arch, *types, plan.family, software_fp8=plan.software_fp8, imitated=plan.imitated)
+        return rows, cols, atom
 
     @abc.abstractmethod
     def start(self, sums: Any, add: bool, part: "BlockPart", left: str, right: str) -> None:

@@ -179,18 +179,18 @@ def fit(measured: list[Race], start: cost.Constants = cost.H100) -> cost.Constan
         constants, found = cost.Constants(*(start * np.exp(exponents)).tolist()), [0.15 * exponents]
         for race, predicted in zip(measured, predict(constants), strict=True):
             times = np.array(race.microseconds)
-            error, weights = np.log(predicted / times), (times.min() / np.minimum(times, 1.05 * predicted)) ** 3
+            error, weights = np.log(predicted / times), (times.min() / np.minimum(times, 1.05 * predicted)) ** 8
             weights = np.minimum(weights, 1)
-            found.append(weights * (error - 0.75 * np.average(error, weights=weights)))
-            chances = (predicted.min() / predicted) ** 60  # of being chosen
-            found.append([1.5 * np.average(np.log(times / times.min()), weights=chances)])
+            found.append(weights * (error - 0.85 * np.average(error, weights=weights)))
+            chances = (predicted.min() / predicted) ** 100  # of being chosen
+            found.append([12 * np.average(np.log(times / times.min()), weights=chances)])
         return np.concatenate(found)
 
     def slopes(exponents: np.ndarray) -> np.ndarray:
         here = errors(exponents)
         return np.array([errors(exponents + nudge) - here for nudge in 0.01 * np.eye(len(start))]).T / 0.01
 
-    best = least_squares(errors, np.zeros(len(start)), slopes, loss="soft_l1", f_scale=0.04, max_nfev=40)
+    best = least_squares(errors, np.zeros(len(start)), slopes, loss="soft_l1", f_scale=0.04, max_nfev=60)
     return cost.Constants(*(float(f"{value:.3g}") for value in start * np.exp(best.x)))
 
 

@@ -26,52 +26,57 @@ class Constants(NamedTuple):
     """Times are in cycles, and rates in bytes a cycle."""
 
     # A step
-    sm_rate: float = 71.4  # into one multiprocessor
-    l2_rate: float = 8630
-    shared_rate: float = 134  # from shared memory to the tensor cores
-    load_latency: float = 2070
-    dot_latency: float = 67  # from starting a dot until its sums can be read, beyond the tensor cores' own time
-    barrier: float = 5
-    add: float = 2.17  # for each sum that is promoted
-    scale: float = 0.18  # more, if it is scaled too
-    column_scale: float = 8.4  # for each different scale among a thread's columns
-    scale_latency: float = 7.6
-    widen: float = 2.27  # for each position of K
-    widen_latency: float = 102
-    issue: float = 1.14  # of that arithmetic, the share that warpgroups cannot do at once
-    load: float = 185  # the loader's own time
-    piece: float = 17  # more, for each piece of a tile that crosses the edge of M
-    multicast: float = 59
-    gather: float = 3.5  # for each narrow scale
+    sm_rate: float = 87.7  # into one multiprocessor
+    l2_rate: float = 10400
+    shared_rate: float = 132  # from shared memory to the tensor cores
+    load_latency: float = 1870
+    dot_latency: float = 119  # from starting a dot until its sums can be read, beyond the tensor cores' own time
+    barrier: float = 4.73
+    add: float = 1.72  # for each sum that is promoted
+    scale: float = 0.176  # more, if it is scaled too
+    column_scale: float = 8.38  # for each different scale among a thread's columns
+    scale_latency: float = 7.82
+    widen: float = 2.2  # for each position of K
+    widen_latency: float = 70.8
+    issue: float = 1.36  # of that arithmetic, the share that warpgroups cannot do at once
+    stall: float = 0.265  # and the share of it and of the waits in which the tensor cores idle, with one warpgroup
+    few_stages: float = 0.152  # the slowing of a step, times the stages
+    load: float = 179  # the loader's own time
+    piece: float = 20.8  # more, for each piece of a tile that crosses the edge of M
+    multicast: float = 55.4
+    gather: float = 3.78  # for each narrow scale
     warp_product: float = 0.00128
     warp_widen: float = 2.06
-    step_sharpness: float = 3.55
+    step_sharpness: float = 3.71
     # A tile
-    epilogue: float = 1350
-    epilogue_element: float = 21.4
-    epilogue_node: float = 0.3
-    narrow_store: float = 7  # for each element, where the stores' lines are short
-    exchange_element: float = 52.6
-    exchange_block: float = 68
+    epilogue: float = 1170
+    epilogue_element: float = 29.1
+    lone_epilogue: float = 0.221  # the share that one warpgroup adds, as nothing hides its latency
+    epilogue_node: float = 0.314
+    narrow_store: float = 7.08  # for each element, where the stores' lines are short
+    exchange_element: float = 30.1
+    exchange_block: float = 69.2
     # A kernel
-    wave_sharpness: float = 5.8
-    launch: float = 2150  # if the previous kernel leaves no room to start early
-    head_start: float = 0.044  # of the steps that are loaded early, the share that is saved
-    cluster_cost: float = 51
-    half_cost: float = 14  # of sharing multiprocessors
-    doubled_up: float = 0.156  # two blocks that fit one multiprocessor may get it, though another is idle
-    last_epilogue: float = 0.63  # of teams, which nothing hides
-    power: float = 0.045  # the clock slows as a long kernel moves more bytes for each product
-    two_streams: float = 0.04  # of the time in memory, lost by a cluster along N, which waits for two tiles of weights
-    unshared: float = 0.03  # and by neighbours along M that each ask for the same one
-    dram_rate: float = 1810
-    short_lines: float = 0.118  # more time in memory, if the weights are read 64 bytes at a time
-    memory_gap: float = 313  # for which memory idles between kernels
-    exposed_epilogue: float = 0.71  # the share of an epilogue that adds to this
-    overlapped_gap: float = 2100
-    enough_overlap: float = 1.19
-    tail: float = 0.09  # of a last, partial wave, in which memory idles
-    total_sharpness: float = 3.17
+    wave_sharpness: float = 5.04
+    launch: float = 2950  # if the previous kernel leaves no room to start early
+    head_start: float = 0.0446  # of the steps that are loaded early, the share that is saved
+    relaunch: float = 642  # for each further wave of new thread blocks
+    refill: float = 624  # saved by each further wave of blocks that stay, whose stages fill during the epilogue
+    cluster_cost: float = 47.7
+    half_cost: float = 13.9  # of sharing multiprocessors
+    doubled_up: float = 0.103  # two blocks that fit one multiprocessor may get it, though another is idle
+    last_epilogue: float = 0.68  # of teams, which nothing hides
+    power: float = 0.0492  # the clock slows as a long kernel moves more bytes for each product
+    two_streams: float = 0.0511  # of the time in memory, lost by a cluster along N, which waits for two tiles of weights
+    unshared: float = 0.0602  # and by neighbours along M that each ask for the same one
+    dram_rate: float = 1840
+    short_lines: float = 0.0587  # more time in memory, if lines are read 128 bytes at a time
+    memory_gap: float = 269  # for which memory idles between kernels
+    exposed_epilogue: float = 0.412  # the share of an epilogue that adds to this
+    overlapped_gap: float = 2010
+    enough_overlap: float = 1.14
+    tail: float = 0.0929  # of a last, partial wave, in which memory idles
+    total_sharpness: float = 2.84
 
 
 H100 = Constants()
@@ -155,6 +160,7 @@ def _step(plan: Plan, loop: LoopPlan, pieces: Number, c: Constants) -> _Step:
         gathering,
         c.load_latency / (tiling.stages - (loop.in_place and not widens) + 0.01),
     )
+    tensor = tensor * (1 + c.few_stages / (tiling.stages + 0.01)) + c.stall * (arithmetic + waits) / tiling.warpgroups**2
     busy = tensor, c.issue * arithmetic * tiling.warpgroups, (rows + cols) / c.sm_rate, reads / c.shared_rate
     return _Step(
         own, _slowest(c.step_sharpness, *busy), (rows / tiling.cluster_cols + cols / tiling.cluster_rows) / c.l2_rate
@@ -164,6 +170,7 @@ def _step(plan: Plan, loop: LoopPlan, pieces: Number, c: Constants) -> _Step:
 def _epilogue(plan: Plan, shape: Shape, c: Constants) -> Number:
     tiling = plan.tiling
     elements = tiling.accumulator_registers * tiling.warpgroups / tiling.teams / 2
+    elements = elements * (1 + c.lone_epilogue * (tiling.warpgroups == 1))
     each = c.epilogue_element + c.epilogue_node * shape.epilogue_nodes + c.narrow_store * tiling.swap
     exchange = elements * c.exchange_element + tiling.split * c.exchange_block
     return c.epilogue + elements * each + (tiling.split > 1) * exchange
@@ -175,7 +182,7 @@ def _reading(plan: Plan, shape: Shape, m: Number, c: Constants) -> Number:
     for loop, k in zip(plan.loops, shape.k, strict=True):
         for name, axis in plan.operands(loop).items():
             size = plan.buffer(name).dtype.bits / 8
-            time = time + lines[axis] * k * size / c.dram_rate * (1 + c.short_lines * (plan.step(loop) * size < 128))
+            time = time + lines[axis] * k * size / c.dram_rate * (1 + c.short_lines * 128 / (plan.step(loop) * size))
     return time
 
 
@@ -198,21 +205,22 @@ def microseconds(plan: Plan, shape: Shape, m: Number, c: Constants = H100) -> Nu
 
     slots = room * tiling.blocks_per_sm
     earlier = _ceil(tiles, slots) - 1
-    rest = tiles - earlier * slots
+    leaves = (tiling.split > 1) | (tiling.blocks_per_sm > 1)  # a thread block ends after one tile
+    slots = np.minimum(slots, grid_clusters(plan, shape, m))
+    rest = np.maximum(tiles - earlier * slots, 1)
     last, reading = wave(rest), _reading(plan, shape, m, c)
     # The share of the next such kernel that finds room beside this one, and fills its stages early.
-    resident = np.minimum(tiles, slots) * tiling.cluster
-    overlap = np.minimum(np.maximum(shape.sm_count * tiling.blocks_per_sm / resident - 1, 0), 1)
+    overlap = np.minimum(room * tiling.blocks_per_sm / np.minimum(tiles, slots) - 1, 1)
     filled = sum(np.minimum(count, tiling.stages) * step.shared for count, step in steps[:1])
 
     compute = earlier * wave(slots) + last + (tiling.teams > 1) * epilogue * c.last_epilogue
     compute = compute + c.power * tiles * tiling.cluster * sum(count * step.from_l2 for count, step in steps)
+    compute = compute + np.where(leaves, c.relaunch * earlier, -c.refill * np.minimum(earlier, 1))
     compute = compute + c.launch * (1 - overlap) + c.cluster_cost * (tiling.cluster > 1)
     compute = compute + c.half_cost * (tiling.blocks_per_sm > 1) - c.head_start * overlap * filled
     shares = {axis: tiling.span(axis) > tiling.extent(axis) for axis in "mn"}
     compute = compute + reading * (c.two_streams * shares["n"] + c.unshared * ~shares["m"] * (m > tiling.extent("m")))
-    scheduled = (earlier > 0) & ((tiling.split > 1) | (tiling.blocks_per_sm > 1))
-    idle = c.tail * np.maximum(last - epilogue - reading * rest / tiles, 0) * scheduled
+    idle = c.tail * np.maximum(last - epilogue - reading * rest / tiles, 0) * (earlier > 0) * leaves
     gap = c.memory_gap + epilogue * c.exposed_epilogue
     gap = gap + (c.overlapped_gap - gap) * np.minimum(overlap * c.enough_overlap, 1)
     return _slowest(c.total_sharpness, compute, reading + gap + idle) / _MEGAHERTZ

@@ -10,6 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 def seconds(m: int, scaling: object) -> float:
     import cutlass.cute  # noqa: F401
     import torch
+    import tvm_ffi  # noqa: F401
 
     import cute_fp8 as cf
     from cute_fp8.bench import trials

@@ -67,7 +67,9 @@ class Constants(NamedTuple):
     doubled_up: float = 0.103  # two blocks that fit one multiprocessor may get it, though another is idle
     last_epilogue: float = 0.68  # of teams, which nothing hides
     power: float = 0.0492  # the clock slows as a long kernel moves more bytes for each product
-    two_streams: float = 0.0511  # of the time in memory, lost by a cluster along N, which waits for two tiles of weights
+    two_streams: float = (
+        0.0511  # of the time in memory, lost by a cluster along N, which waits for two tiles of weights
+    )
     unshared: float = 0.0602  # and by neighbours along M that each ask for the same one
     dram_rate: float = 1840
     short_lines: float = 0.0587  # more time in memory, if lines are read 128 bytes at a time
@@ -160,7 +162,9 @@ def _step(plan: Plan, loop: LoopPlan, pieces: Number, c: Constants) -> _Step:
         gathering,
         c.load_latency / (tiling.stages - (loop.in_place and not widens) + 0.01),
     )
-    tensor = tensor * (1 + c.few_stages / (tiling.stages + 0.01)) + c.stall * (arithmetic + waits) / tiling.warpgroups**2
+    tensor = (
+        tensor * (1 + c.few_stages / (tiling.stages + 0.01)) + c.stall * (arithmetic + waits) / tiling.warpgroups**2
+    )
     busy = tensor, c.issue * arithmetic * tiling.warpgroups, (rows + cols) / c.sm_rate, reads / c.shared_rate
     return _Step(
         own, _slowest(c.step_sharpness, *busy), (rows / tiling.cluster_cols + cols / tiling.cluster_rows) / c.l2_rate

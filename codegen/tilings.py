@@ -2,12 +2,15 @@
 
 import itertools
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
 from codegen.config import Config
 from codegen.plan import GATHERING_WARPS, MAX_STAGES, WARP_ROWS, WARPGROUP_ROWS, Number, Plan, Tiling, shared_memory
 from mma_support.architectures import architecture
+
+Rules = Iterator[tuple[Number, str]]  # what must hold of a tiling, and what to say if it holds of none
 
 _SHAPES = ((64, 1), (128, 2), (192, 3), (256, 2))  # rows, and the warpgroups that share them
 _COLS = (8, 24, 40, *range(16, 257, 16))
@@ -61,8 +64,7 @@ def _suits_teams(plan: Plan) -> bool:
     return bool(plan.loops) and all(loop.in_place and not loop.vectors for loop in plan.loops) and not across_warps
 
 
-def _rules(plan: Plan, upcast_axis: str | None, can_split: bool) -> Iterator[tuple[Number, str]]:
-    """What must hold of a tiling, and what to say if it holds of none."""
+def _shape_rules(plan: Plan, upcast_axis: str | None, can_split: bool) -> Rules:
     tiling = plan.tiling
     yield upcast_axis in (None, tiling.row_axis), "the narrower operand of a mixed dot must be on the atom's rows"
     if plan.family == "warp":
@@ -100,6 +102,10 @@ def _rules(plan: Plan, upcast_axis: str | None, can_split: bool) -> Iterator[tup
         & ((not by_rows) | (tiling.row_passes == 1) & (tiling.split == 1)),
         "a tile must hold whole blocks of each reduction, so their sizes must be multiples of 16, up to 256",
     )
+
+
+def _register_rules(plan: Plan) -> Rules:
+    tiling = plan.tiling
     single = plan._replace(tiling=tiling._replace(col_passes=1))
     yield (
         plan.fits_registers()
@@ -108,9 +114,12 @@ def _rules(plan: Plan, upcast_axis: str | None, can_split: bool) -> Iterator[tup
         & ((tiling.col_passes == 1) | ~single.fits_registers()),
         "its accumulators do not fit in the registers",
     )
+
+
+def _memory_rules(plan: Plan) -> Rules:
     shared = shared_memory(plan)
     yield (
-        (tiling.stages >= 2) & ((shared.exchange > 0) | (shared.exchange_bytes <= shared.staging)),
+        (plan.tiling.stages >= 2) & ((shared.exchange > 0) | (shared.exchange_bytes <= shared.staging)),
         "its operands do not fit in shared memory",
     )
 
@@ -134,13 +143,17 @@ def promising(plan: Plan) -> Number:
 
 def legal_tilings(plan: Plan, config: Config, swap: bool, upcast_axis: str | None, can_split: bool) -> Tiling | str:
     """The legal tilings that agree with the config, as arrays, or the reason that there is none."""
-    tiling = _with_buffers(plan._replace(tiling=_grid(config, swap)), config)
-    legal = np.ones(len(tiling.rows), dtype=bool)
-    for holds, reason in _rules(plan._replace(tiling=tiling), upcast_axis, can_split):
-        legal &= holds
-        if not legal.any():
-            return reason
-    return pick(tiling, legal)
+    plan = plan._replace(tiling=_grid(config, swap))
+    for rules in (partial(_shape_rules, upcast_axis=upcast_axis, can_split=can_split), _register_rules, _memory_rules):
+        if rules is _memory_rules:  # the dearest, so they get the fewest tilings
+            plan = plan._replace(tiling=_with_buffers(plan, config))
+        legal = np.ones(len(plan.tiling.rows), dtype=bool)
+        for holds, reason in rules(plan):
+            legal &= holds
+            if not legal.any():
+                return reason
+        plan = plan._replace(tiling=pick(plan.tiling, legal))
+    return plan.tiling
 
 
 def pick(tilings: Tiling, which: Number) -> Tiling:

@@ -124,11 +124,15 @@ class Vectors:
                 self.context.wait_for_predecessor()
                 waited.set(1)
         ring.wait_until_empty()
+        ends = {"m": work.end["m"] - 1, "n": work.end["n"] - 1, "k": Int32(blocks.final * self.block)}
         for name in self.sizes:
+            last = self.context.address(name, {**work.origin, **ends})
             for source, target, run in self._runs(name, work, blocks):
                 size = plan.buffer(name).dtype.bytes * run.values * run.blocks
-                before = Int32(source) & 3 if size < 4 else Int32(0)
-                memory.copy_async(source - before, target, max(size, 4), before + size if size < 4 else None)
+                if size >= 4:
+                    memory.copy_async(source, target, size)
+                else:
+                    _copy_word(source, target, size, last)
         cute.arch.cp_async_commit_group()
         cute.arch.cp_async_wait_group(0)
         for name in self.sizes:
@@ -159,6 +163,16 @@ class Vectors:
             return [[value for col in cols for value in at(pair + col, 2)]]
         runs = {index: at(index) for index in sorted({col // int(run) for col in cols})}
         return list(runs.values()) if len(runs) == 1 else [[value for col in cols for value in 2 * runs[col // run]]]
+
+
+def _copy_word(source: Value, target: Value, size: int, last: Value) -> None:
+    """Copies the aligned word around an element or, if it would reach past the `last` one, only the element."""
+    before = Int32(source) & 3
+    word, element = control.either(source - before + (4 - size) <= last)
+    with word:
+        memory.copy_async(source - before, target, 4)
+    with element:
+        memory.write_bits(target + before, memory.read_bits(source, size), size)
 
 
 def _gather_loop(context: Context, rings: Rings, work: Work, position: int, gatherer: Value, waited: Variable) -> None:

@@ -26,59 +26,63 @@ class Constants(NamedTuple):
     """Times are in cycles, and rates in bytes a cycle."""
 
     # A step
-    sm_rate: float = 87.7  # into one multiprocessor
-    l2_rate: float = 10400
+    sm_rate: float = 162  # into one multiprocessor
+    l2_rate: float = 12600
     shared_rate: float = 132  # from shared memory to the tensor cores
-    load_latency: float = 1870
-    dot_latency: float = 119  # from starting a dot until its sums can be read, beyond the tensor cores' own time
-    barrier: float = 4.73
-    add: float = 1.72  # for each sum that is promoted
-    scale: float = 0.176  # more, if it is scaled too
-    column_scale: float = 8.38  # for each different scale among a thread's columns
-    scale_latency: float = 7.82
-    widen: float = 2.2  # for each position of K
-    widen_latency: float = 70.8
-    issue: float = 1.36  # of that arithmetic, the share that warpgroups cannot do at once
-    stall: float = 0.265  # and the share of it and of the waits in which the tensor cores idle, with one warpgroup
-    few_stages: float = 0.152  # the slowing of a step, times the stages
+    load_latency: float = 1800
+    dot_latency: float = 124  # from starting a dot until its sums can be read, beyond the tensor cores' own time
+    barrier: float = 4.2
+    add: float = 1.45  # for each sum that is promoted
+    scale: float = 0.254  # more, if it is scaled too
+    column_scale: float = 6.31  # for each different scale among a thread's columns
+    scale_latency: float = 6.67
+    widen: float = 1.37  # for each position of K
+    fold: float = 0.471  # the share more, if scales are multiplied in
+    widen_latency: float = 74.9
+    issue: float = 1.98  # how long that arithmetic occupies the multiprocessor, for each cycle of its own
+    stall: float = 0.0972  # the share of it and of the waits in which the tensor cores idle, with one warpgroup
+    few_stages: float = 0.147  # the slowing of a step, times the stages
     load: float = 179  # the loader's own time
-    piece: float = 20.8  # more, for each piece of a tile that crosses the edge of M
-    multicast: float = 55.4
-    gather: float = 3.78  # for each narrow scale
-    warp_product: float = 0.00128
+    piece: float = 15  # more, for each piece of a tile that crosses the edge of M
+    multicast: float = 97.5
+    gather: float = 3.91  # for each narrow scale
+    gather_word: float = 0.35  # or for each word of them
+    warp_step: float = 200
+    warp_product: float = 0.00095
     warp_widen: float = 2.06
-    step_sharpness: float = 3.71
+    step_sharpness: float = 4.67
     # A tile
-    epilogue: float = 1170
-    epilogue_element: float = 29.1
-    lone_epilogue: float = 0.221  # the share that one warpgroup adds, as nothing hides its latency
-    epilogue_node: float = 0.314
-    narrow_store: float = 7.08  # for each element, where the stores' lines are short
-    exchange_element: float = 30.1
-    exchange_block: float = 69.2
+    epilogue: float = 1260
+    epilogue_element: float = 33.5
+    lone_epilogue: float = 0.0818  # the share that one warpgroup adds, as nothing hides its latency
+    epilogue_node: float = 0.56
+    narrow_store: float = 2.96  # for each element, where the stores' lines are short
+    across_warps: float = 60  # for each element, in a reduction along the rows
+    exchange_element: float = 42.1
+    exchange_block: float = 75.5
     # A kernel
-    wave_sharpness: float = 5.04
-    launch: float = 2950  # if the previous kernel leaves no room to start early
-    head_start: float = 0.0446  # of the steps that are loaded early, the share that is saved
-    relaunch: float = 642  # for each further wave of new thread blocks
-    refill: float = 624  # saved by each further wave of blocks that stay, whose stages fill during the epilogue
-    cluster_cost: float = 47.7
-    half_cost: float = 13.9  # of sharing multiprocessors
-    doubled_up: float = 0.103  # two blocks that fit one multiprocessor may get it, though another is idle
-    last_epilogue: float = 0.68  # of teams, which nothing hides
-    power: float = 0.0492  # the clock slows as a long kernel moves more bytes for each product
-    two_streams: float = (
-        0.0511  # of the time in memory, lost by a cluster along N, which waits for two tiles of weights
-    )
-    unshared: float = 0.0602  # and by neighbours along M that each ask for the same one
-    dram_rate: float = 1840
-    short_lines: float = 0.0587  # more time in memory, if lines are read 128 bytes at a time
-    memory_gap: float = 269  # for which memory idles between kernels
-    exposed_epilogue: float = 0.412  # the share of an epilogue that adds to this
-    overlapped_gap: float = 2010
-    enough_overlap: float = 1.14
-    tail: float = 0.0929  # of a last, partial wave, in which memory idles
-    total_sharpness: float = 2.84
+    wave_sharpness: float = 4.58
+    vector_latency: float = 187  # until the scales of the first eight steps have arrived
+    launch: float = 2700  # if the previous kernel leaves no room to start early
+    head_start: float = 0.0193  # of the steps that are loaded early, the share that is saved
+    relaunch: float = 1820  # for each further wave of new thread blocks
+    refill: float = 1850  # saved by each further wave of blocks that stay, whose stages fill during the epilogue
+    cluster_cost: float = 43.7
+    half_cost: float = 11.2  # of sharing multiprocessors
+    doubled_up: float = 0.112  # two blocks that fit one multiprocessor may get it, though another is idle
+    last_epilogue: float = 0.928  # of teams, which nothing hides
+    power: float = 0.235  # the clock slows as a long kernel moves more bytes for each product
+    two_streams: float = 0.0635  # of the time in memory, lost by a cluster along N, which waits for two weights
+    unshared: float = 0.0762  # and by neighbours along M that each ask for the same one
+    dram_rate: float = 1770
+    short_lines: float = 0.0425  # more time in memory, if lines are read 128 bytes at a time
+    crowded: float = 0.045  # or if thread blocks share multiprocessors
+    memory_gap: float = 211  # for which memory idles between kernels
+    exposed_epilogue: float = 0.099  # the share of an epilogue that adds to this
+    overlapped_gap: float = 1460
+    enough_overlap: float = 1.06
+    tail: float = 0.112  # of a last, partial wave, in which memory idles
+    total_sharpness: float = 2.96
 
 
 H100 = Constants()
@@ -135,10 +139,12 @@ def _step(plan: Plan, loop: LoopPlan, pieces: Number, c: Constants) -> _Step:
     if plan.family == "hopper":
         tensor = sum(max(plan.buffer(name).dtype.bytes for name in dot) for dot in loop.dots) * step / 4096
         tensor = tensor * tiling.rows * tiling.col_passes * round_up(tiling.mma_cols, 16)
-        reads = rows * tiling.col_passes + cols * tiling.rows / 64
-        arithmetic = c.widen * step * len(loop.dots) * tiling.row_passes * widens
+        times_read = {tiling.row_axis: tiling.col_passes, tiling.col_axis: tiling.rows / 64}
+        reads = sum(sizes[name] * times_read[axes[name]] for dot in loop.dots for name in dot)
+        folds = loop.in_place and bool(loop.vectors)
+        arithmetic = c.widen * (1 + c.fold * folds) * step * len(loop.dots) * tiling.row_passes * widens
     else:
-        tensor = c.warp_product * tiling.rows * tiling.cols * step * len(loop.dots)
+        tensor = c.warp_step + c.warp_product * tiling.rows * tiling.cols * step * len(loop.dots)
         reads = rows * tiling.col_passes + cols * tiling.warps * (1 if loop.in_place else tiling.row_passes)
         arithmetic = c.warp_widen * reads / 128 / tiling.warpgroups
     waits = c.widen_latency * widens + c.barrier
@@ -154,7 +160,9 @@ def _step(plan: Plan, loop: LoopPlan, pieces: Number, c: Constants) -> _Step:
     loading = c.load + c.piece * pieces + c.multicast * (tiling.multicast > 1)
     # Narrow scales are gathered one by one, unless a step has a whole word of them.
     narrow = [name for name in loop.vectors if plan.buffer(name).dtype.bytes < 4]
-    gathering = c.gather * sum(plan.vector_shape(name)[2] for name in narrow) * (step // plan.block(loop) % 4)
+    gathering = sum(plan.vector_shape(name)[2] for name in narrow) * (
+        c.gather * (step // plan.block(loop) % 4) + c.gather_word
+    )
     own = _slowest(
         c.step_sharpness,
         chain,
@@ -176,6 +184,7 @@ def _epilogue(plan: Plan, shape: Shape, c: Constants) -> Number:
     elements = tiling.accumulator_registers * tiling.warpgroups / tiling.teams / 2
     elements = elements * (1 + c.lone_epilogue * (tiling.warpgroups == 1))
     each = c.epilogue_element + c.epilogue_node * shape.epilogue_nodes + c.narrow_store * tiling.swap
+    each += c.across_warps * any(axis == tiling.row_axis for axis, _ in plan.reductions)
     exchange = elements * c.exchange_element + tiling.split * c.exchange_block
     return c.epilogue + elements * each + (tiling.split > 1) * exchange
 
@@ -212,7 +221,7 @@ def microseconds(plan: Plan, shape: Shape, m: Number, c: Constants = H100) -> Nu
     leaves = (tiling.split > 1) | (tiling.blocks_per_sm > 1)  # a thread block ends after one tile
     slots = np.minimum(slots, grid_clusters(plan, shape, m))
     rest = np.maximum(tiles - earlier * slots, 1)
-    last, reading = wave(rest), _reading(plan, shape, m, c)
+    last, reading = wave(rest), _reading(plan, shape, m, c) * (1 + c.crowded * (np.minimum(tiles, slots) > room))
     # The share of the next such kernel that finds room beside this one, and fills its stages early.
     overlap = np.minimum(room * tiling.blocks_per_sm / np.minimum(tiles, slots) - 1, 1)
     filled = sum(np.minimum(count, tiling.stages) * step.shared for count, step in steps[:1])
@@ -221,6 +230,7 @@ def microseconds(plan: Plan, shape: Shape, m: Number, c: Constants = H100) -> Nu
     compute = compute + c.power * tiles * tiling.cluster * sum(count * step.from_l2 for count, step in steps)
     compute = compute + np.where(leaves, c.relaunch * earlier, -c.refill * np.minimum(earlier, 1))
     compute = compute + c.launch * (1 - overlap) + c.cluster_cost * (tiling.cluster > 1)
+    compute = compute + c.vector_latency * plan.stages_vectors * tiling.stages * tiling.depth / 8
     compute = compute + c.half_cost * (tiling.blocks_per_sm > 1) - c.head_start * overlap * filled
     shares = {axis: tiling.span(axis) > tiling.extent(axis) for axis in "mn"}
     compute = compute + reading * (c.two_streams * shares["n"] + c.unshared * ~shares["m"] * (m > tiling.extent("m")))

@@ -127,17 +127,19 @@ def _memory_rules(plan: Plan) -> Rules:
 def promising(plan: Plan) -> Number:
     """The other tilings are seldom the fastest, and the cost model often takes them for it."""
     tiling, widens = plan.tiling, any(map(plan.upcasts, plan.loops))
+    long_steps = widens or plan.family == "warp"
     area = tiling.rows * tiling.cols
     return (
-        ((tiling.stages >= 4) | widens | (plan.family == "warp"))
+        ((tiling.stages >= 4) | long_steps)
         & ((tiling.multicast == 1) | (area >= 128 * 96) & (tiling.split == 1))
         & ((tiling.blocks_per_sm == 1) | (area <= 128 * (64 if widens else 32)))
-        & ((tiling.depth == 1) | (area <= 128 * 64) | widens)
+        & ((tiling.depth == 1) | (area <= 128 * 64) | long_steps)
         & ((tiling.split <= 2) | (area <= 128 * 64))
         & ((tiling.teams == 1) | (area >= 128 * 128))
         & ((tiling.rows <= 128) | (tiling.cols >= 64))
         & ((tiling.rows > 64) | (tiling.cols <= 128))
         & ((tiling.mma_cols % 16 == 0) | (tiling.cols <= 40))
+        & ((tiling.extent("m") <= 128) | (tiling.extent("m") == 256) | (plan.offsets is None))
     )
 
 

@@ -3,6 +3,7 @@
 import copy
 import datetime
 import itertools
+import os
 
 import pytest
 import torch
@@ -112,6 +113,7 @@ def work(rank, rendezvous):
     fully_sharded_training(mesh)
     dist.barrier()
     dist.destroy_process_group()
+    os._exit(0)  # gloo's threads can abort a process while Python shuts down
 
 
 def test_two_processes(tmp_path, monkeypatch):

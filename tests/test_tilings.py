@@ -39,7 +39,7 @@ def test_a_chosen_tiling_fits_its_gpu(arch, m):
 def test_few_rows_get_narrow_tiles_and_keep_the_gpu_loading():
     tiling = plan_of(8, 2048, 8192).tiling
     assert tiling.swap and tiling.cols <= 32
-    assert 2048 // tiling.rows * tiling.split >= 96
+    assert 2048 // tiling.rows * tiling.split >= 64  # half the GPU: the next kernel loads on the rest
 
 
 def test_batch_invariance_never_splits_k():

@@ -195,7 +195,9 @@ class Plan(NamedTuple):
             else:
                 operands = 32 + 16 * tiling.row_passes
             shapes = map(self.vector_shape, loop.vectors)
-            per_column = sum(tiling.mma_cols // 4 * ((axis == tiling.col_axis) & (run == 1)) for axis, run, _ in shapes)
+            per_column = sum(
+                tiling.mma_cols // np.maximum(run, 4) for axis, run, _ in shapes if axis == tiling.col_axis
+            )
             live = loop.held * tiling.accumulator_registers + loop.scratch * tiling.mma_cols // 2
             need = np.maximum(need, live + operands + per_column)
         return need + 24

@@ -9,6 +9,7 @@ from codegen.formats.passes import Result, View, dense_strides
 from codegen.formats.tiling import Output
 from cute_fp8.conversion import PLANS_KEPT, Allocation, Conversion, Facts, as_matrix, facts, k_major, require_tensor
 from cute_fp8.dtypes import INT4
+from cute_fp8.registration import bare_operator
 from cute_fp8.rounding import FLOAT8, convert, format_of
 
 Seed = int | torch.Tensor | None
@@ -91,8 +92,7 @@ def _cast(
     return (plan(x) if seed is None else plan(x, seed))[0]
 
 
-_cast_operator = torch.library.custom_op("cute_fp8::cast", _cast, mutates_args=())
-_cast_operator.register_fake(lambda x, dtype, *_: torch.empty_like(x, dtype=dtype))
+_cast_operator = bare_operator("cast", _cast, lambda x, dtype, *_: torch.empty_like(x, dtype=dtype))
 
 
 @functools.lru_cache(PLANS_KEPT)

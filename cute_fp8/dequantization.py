@@ -11,6 +11,7 @@ from cute_fp8.casting import k_major_copy
 from cute_fp8.conversion import PLANS_KEPT, Allocation, Conversion, Facts, as_matrix, facts, k_major
 from cute_fp8.dtypes import INT4
 from cute_fp8.packing import Packing, unpack
+from cute_fp8.registration import bare_operator
 from cute_fp8.rounding import format_of
 from cute_fp8.scaling import scale_view, spread
 
@@ -65,8 +66,11 @@ def _dequantize(data: Tensor, scale: Tensor, form: Sequence[int], dtype: torch.d
     return _plan(source, scale.stride(), scale.dtype, block, out, along_rows)(data, scale)[0]
 
 
-_operator = torch.library.custom_op("cute_fp8::dequantize", _dequantize, mutates_args=())
-_operator.register_fake(lambda data, _, form, dtype: _dense(data, unflatten_form(form)[1], dtype).empty(data.device))
+_operator = bare_operator(
+    "dequantize",
+    _dequantize,
+    lambda data, _, form, dtype: _dense(data, unflatten_form(form)[1], dtype).empty(data.device),
+)
 
 
 @functools.lru_cache(PLANS_KEPT)

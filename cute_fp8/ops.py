@@ -13,6 +13,7 @@ from torch import Tensor
 from codegen.config import Config
 from cute_fp8.arguments import AnyTensor, check_out, output_dtype, wants_gradient
 from cute_fp8.dequantization import flatten_form, unflatten_form
+from cute_fp8.registration import bare_operator
 from cute_fp8.scaled_tensor import ScaledTensor
 from cute_fp8.scaling import Scaling
 
@@ -84,10 +85,11 @@ def define(name: str, parameters: str, fake: Callable[..., Tensor]) -> Callable[
 
     def register(function: Callable[..., Tensor]) -> Any:
         schema = f"({parameters}) -> Tensor"
-        made = torch.library.custom_op(f"cute_fp8::{name}", function, mutates_args=(), schema=schema)
-        made.register_fake(fake)
-        made.register_autograd(backward, setup_context=remember_shapes)
-        return made
+        bare = bare_operator(name, function, fake, schema)
+        recorded = torch.library.custom_op(f"cute_fp8::{name}_recorded", function, mutates_args=(), schema=schema)
+        recorded.register_fake(fake)
+        recorded.register_autograd(backward, setup_context=remember_shapes)
+        return lambda *flat: (recorded if wants_gradient(*flat) else bare)(*flat)
 
     return register
 

@@ -18,6 +18,7 @@ from cute_fp8.casting import Seed, check_rounding, seed_tensor
 from cute_fp8.conversion import PLANS_KEPT, Allocation, Conversion, Facts, as_matrix, facts, k_major, require_tensor
 from cute_fp8.dtypes import INT4
 from cute_fp8.packing import Packing, pack, packing_for
+from cute_fp8.registration import bare_operator
 from cute_fp8.rounding import convert, format_of
 from cute_fp8.scaled_tensor import ScaledTensor, signature_of
 from cute_fp8.scaling import (
@@ -223,8 +224,10 @@ def _outputs(
     return [part for r in _requests(requests) for part in _allocations(shape, r, dtype, scale_dtype)[: 1 + dynamic]]
 
 
-def _run(x: torch.Tensor, *arguments: Any) -> list[torch.Tensor]:
-    return _quantize_operator(x.detach(), *arguments) if torch.compiler.is_compiling() else _quantize(x, *arguments)
+def _run(*arguments: Any) -> list[torch.Tensor]:
+    if torch.compiler.is_compiling():
+        return _quantize_operator(*[x.detach() if isinstance(x, torch.Tensor) else x for x in arguments])
+    return _quantize(*arguments)
 
 
 def _quantize(
@@ -266,8 +269,7 @@ def _empty_outputs(
     return [output.empty(x.device) for output in _outputs(x.shape, requests, dtype, scale is None, scale_dtype)]
 
 
-_quantize_operator = torch.library.custom_op("cute_fp8::quantize", _quantize, mutates_args=())
-_quantize_operator.register_fake(_empty_outputs)
+_quantize_operator = bare_operator("quantize", _quantize, _empty_outputs)
 
 
 def _amax(values: torch.Tensor, block: Block) -> torch.Tensor:

@@ -23,6 +23,7 @@ from cute_fp8.language.host import View
 from cute_fp8.language.loops import skipped_loops
 from cute_fp8.launch.guards import names_in
 from cute_fp8.ops import unflatten
+from cute_fp8.registration import bare_operator
 from cute_fp8.scaled_tensor import ScaledTensor
 from mma_support import BackendUnsupported
 
@@ -200,8 +201,10 @@ def _operator(outputs: int, mutates: bool) -> Callable[..., Any]:
         f"(str site, Tensor[] read, Tensor{'(a!)' * mutates}[] written, int[] places, int[] made, SymInt[] ints, "
         f"float[] floats) -> ({', '.join(['Tensor'] * outputs)})"
     )
+    real, fake = (lambda *args: _run(False, *args)), (lambda *args: _run(True, *args))
+    if outputs and not mutates:
+        return bare_operator(f"kernel_{outputs}", real, fake, schema)
     name = f"cute_fp8::kernel_{outputs}{'_in_place' * mutates}"
-    mutated = ["written"] * mutates
-    operator = torch.library.custom_op(name, lambda *args: _run(False, *args), mutates_args=mutated, schema=schema)
-    operator.register_fake(lambda *args: _run(True, *args))
+    operator = torch.library.custom_op(name, real, mutates_args=["written"] * mutates, schema=schema)
+    operator.register_fake(fake)
     return operator

@@ -9,7 +9,6 @@ _KIB = 1024
 
 class Architecture(NamedTuple):
     name: str  # as the compiler spells it
-    capability: tuple[int, int]
     families: tuple[str, ...]  # the kernel families that run on it, the fastest first
     has_fp8: bool  # whether it has FP8 conversion and multiplication instructions
     shared_memory: int  # the most bytes that one thread block may ask for
@@ -20,12 +19,12 @@ class Architecture(NamedTuple):
 ARCHITECTURES = {
     row.name: row
     for row in (
-        Architecture("sm_80", (8, 0), ("warp",), False, 163 * _KIB, 108),
-        Architecture("sm_86", (8, 6), ("warp",), False, 99 * _KIB, 84),
-        Architecture("sm_89", (8, 9), ("warp",), True, 99 * _KIB, 142),
-        Architecture("sm_90a", (9, 0), ("hopper", "warp"), True, 227 * _KIB, 132, True),
-        Architecture("sm_100a", (10, 0), ("warp",), True, 227 * _KIB, 148, True),
-        Architecture("sm_120a", (12, 0), ("warp",), True, 99 * _KIB, 170),
+        Architecture("sm_80", ("warp",), False, 163 * _KIB, 108),
+        Architecture("sm_86", ("warp",), False, 99 * _KIB, 84),
+        Architecture("sm_89", ("warp",), True, 99 * _KIB, 142),
+        Architecture("sm_90a", ("hopper", "warp"), True, 227 * _KIB, 132, True),
+        Architecture("sm_100a", ("warp",), True, 227 * _KIB, 148, True),
+        Architecture("sm_120a", ("warp",), True, 99 * _KIB, 170),
     )
 }
 

@@ -38,6 +38,8 @@ def test_swizzled_mxfp8_scales():
 
 @pytest.mark.parametrize("scalings", [TENSOR, ROW], ids=str)
 def test_agrees_with_torch(device, scalings):
+    if device.type == "cpu" and scalings == ROW and torch.__version__ < "2.13":
+        pytest.skip("this torch takes no row scales on the CPU")
     a, b = operands(64, 128, 256, scalings, device)
     bias = torch.randn(128, device=device).to(BF16)
     for function in (cf.scaled_mm, torch._scaled_mm):

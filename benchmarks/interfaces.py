@@ -14,9 +14,8 @@ from cute_fp8.cli import bench, exit_status
 RAGGED = [(7, 1200, 2000), (45, 9104, 3312), (333, 5008, 3056), (3001, 3504, 1808)]  # torch needs multiples of 16
 
 
-def with_torch(x, w, x_data=None, w_data=None, **options):
-    x_data, w_data = x.data if x_data is None else x_data, w.data if w_data is None else w_data
-    return torch._scaled_mm(x_data, w_data.T, x.scale, w.scale.T, **{"out_dtype": torch.bfloat16, **options})
+def with_torch(x_data, x_scale, w_data, w_scale, bias=None):
+    return torch._scaled_mm(x_data, w_data.T, x_scale, w_scale.T, bias, out_dtype=torch.bfloat16)
 
 
 def scaled_mm(inputs, m, n, k):
@@ -25,8 +24,7 @@ def scaled_mm(inputs, m, n, k):
 
 
 def torch_linear(x, w_data, w_scale):
-    data, scale = peers.quantize(x.contiguous(), "row")
-    return torch._scaled_mm(data, w_data.T, scale, w_scale.T, out_dtype=torch.bfloat16)
+    return with_torch(*peers.quantize(x.contiguous(), "row"), w_data, w_scale)
 
 
 def call(layer, x):
@@ -51,7 +49,8 @@ def relaid(inputs, m, n, k, *, left=None, right=None):
     a, b = (cf.ScaledTensor(lay(t.data), t.scale, "row") if lay else t for t, lay in ((x, left), (w, right)))
 
     def theirs():
-        return with_torch(a, b, *(t.data if t.data.stride(1) == 1 else t.data.contiguous() for t in (a, b)))
+        a_data, b_data = (t.data if t.data.stride(1) == 1 else t.data.contiguous() for t in (a, b))
+        return with_torch(a_data, a.scale, b_data, b.scale)
 
     return Trial(partial(cf.gemm, a, b.T), {"torch": theirs}, lambda rows: real(x, rows) @ real(w).T)
 
@@ -68,7 +67,7 @@ def biased(inputs, m, n, k):
     (x, w), bias = trials.operands(inputs, m, n, k, "row"), inputs.normal(n)
     return Trial(
         partial(cf.gemm, x, w.T, bias=bias),
-        {"torch": partial(with_torch, x, w, bias=bias)},
+        {"torch": partial(with_torch, x.data, x.scale, w.data, w.scale, bias)},
         lambda rows: real(x, rows) @ real(w).T + bias,
     )
 
@@ -76,12 +75,6 @@ def biased(inputs, m, n, k):
 def fp16_out(inputs, m, n, k):
     trial = trials.gemm(inputs, m, n, k, scaling="row")
     return trial._replace(ours=partial(trial.ours, out_dtype=torch.float16), peers={"BF16 out": trial.ours})
-
-
-def against_bf16(inputs, m, n, k):
-    x, w = trials.operands(inputs, m, n, k, "row")
-    theirs = partial(torch.mm, real(x).bfloat16(), real(w).bfloat16().T)
-    return trials.product(partial(cf.gemm, x, w.T), x, w)._replace(peers={"BF16": theirs})
 
 
 def cases(suite, setups, shapes, *, eager=False, usual=RAGGED):
@@ -106,11 +99,12 @@ LAYOUTS = {
     "column-major-x": partial(module, transposed=True),
     "bias": biased,
 }
+TYPES = {"fp16-out": fp16_out, "against-bf16": partial(trials.against_bf16, scaling="row", both=True)}
 SUITES = {
     "graph": partial(cases, "in a graph", INTERFACES),
     "eager": partial(cases, "eager", INTERFACES, eager=True),
     "layouts": partial(cases, "layouts", LAYOUTS),
-    "types": partial(cases, "types", {"fp16-out": fp16_out, "against-bf16": against_bf16}, usual=[(4096,) * 3]),
+    "types": partial(cases, "types", TYPES, usual=[(4096,) * 3]),
 }
 
 if __name__ == "__main__":

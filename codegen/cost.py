@@ -121,7 +121,7 @@ def grid_clusters(plan: Plan, shape: Shape, m: Number) -> Number:
     tiling, tiles, room = plan.tiling, cluster_tiles(plan, shape, m), _room(plan, shape)
     if plan.offsets:
         return room * tiling.blocks_per_sm
-    return np.where((tiling.split > 1) | (tiling.blocks_per_sm > 1), tiles, _ceil(tiles, _ceil(tiles, room)))
+    return np.where(tiling.one_tile_each, tiles, _ceil(tiles, _ceil(tiles, room)))
 
 
 class _Step(NamedTuple):
@@ -184,7 +184,7 @@ def _epilogue(plan: Plan, shape: Shape, c: Constants) -> Number:
     elements = tiling.accumulator_registers * tiling.warpgroups / tiling.teams / 2
     elements = elements * (1 + c.lone_epilogue * (tiling.warpgroups == 1))
     each = c.epilogue_element + c.epilogue_node * shape.epilogue_nodes + c.narrow_store * tiling.swap
-    each += c.across_warps * any(axis == tiling.row_axis for axis, _ in plan.reductions)
+    each += c.across_warps * plan.reduces_across_warps
     exchange = elements * c.exchange_element + tiling.split * c.exchange_block
     return c.epilogue + elements * each + (tiling.split > 1) * exchange
 
@@ -218,7 +218,6 @@ def microseconds(plan: Plan, shape: Shape, m: Number, c: Constants = H100) -> Nu
 
     slots = room * tiling.blocks_per_sm
     earlier = _ceil(tiles, slots) - 1
-    leaves = (tiling.split > 1) | (tiling.blocks_per_sm > 1)  # a thread block ends after one tile
     slots = np.minimum(slots, grid_clusters(plan, shape, m))
     rest = np.maximum(tiles - earlier * slots, 1)
     last, reading = wave(rest), _reading(plan, shape, m, c) * (1 + c.crowded * (np.minimum(tiles, slots) > room))
@@ -228,13 +227,13 @@ def microseconds(plan: Plan, shape: Shape, m: Number, c: Constants = H100) -> Nu
 
     compute = earlier * wave(slots) + last + (tiling.teams > 1) * epilogue * c.last_epilogue
     compute = compute + c.power * tiles * tiling.cluster * sum(count * step.from_l2 for count, step in steps)
-    compute = compute + np.where(leaves, c.relaunch * earlier, -c.refill * np.minimum(earlier, 1))
+    compute = compute + np.where(tiling.one_tile_each, c.relaunch * earlier, -c.refill * np.minimum(earlier, 1))
     compute = compute + c.launch * (1 - overlap) + c.cluster_cost * (tiling.cluster > 1)
     compute = compute + c.vector_latency * plan.stages_vectors * tiling.stages * tiling.depth / 8
     compute = compute + c.half_cost * (tiling.blocks_per_sm > 1) - c.head_start * overlap * filled
     shares = {axis: tiling.span(axis) > tiling.extent(axis) for axis in "mn"}
     compute = compute + reading * (c.two_streams * shares["n"] + c.unshared * ~shares["m"] * (m > tiling.extent("m")))
-    idle = c.tail * np.maximum(last - epilogue - reading * rest / tiles, 0) * (earlier > 0) * leaves
+    idle = c.tail * np.maximum(last - epilogue - reading * rest / tiles, 0) * (earlier > 0) * tiling.one_tile_each
     gap = c.memory_gap + epilogue * c.exposed_epilogue
     gap = gap + (c.overlapped_gap - gap) * np.minimum(overlap * c.enough_overlap, 1)
     return _slowest(c.total_sharpness, compute, reading + gap + idle) / _MEGAHERTZ

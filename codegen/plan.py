@@ -70,6 +70,11 @@ class Tiling(NamedTuple):
         return self.multicast * self.split
 
     @property
+    def one_tile_each(self) -> Number:
+        """Whether a thread block ends after one tile, instead of walking many."""
+        return (self.split > 1) | (self.blocks_per_sm > 1)
+
+    @property
     def accumulator_registers(self) -> Number:
         return self.row_passes * self.cols // 2
 
@@ -133,6 +138,10 @@ class Plan(NamedTuple):
     @property
     def stages_vectors(self) -> bool:
         return any(loop.vectors for loop in self.loops)
+
+    @property
+    def reduces_across_warps(self) -> bool:
+        return any(axis == self.tiling.row_axis for axis, _ in self.reductions)
 
     def buffer(self, name: str) -> Buffer:
         return next(buffer for buffer in self.buffers if buffer.name == name)
@@ -246,14 +255,13 @@ def shared_memory(plan: Plan) -> SharedMemory:
     sums = sum(loop.held for loop in plan.loops) * tiling.accumulator_registers
     exchange_bytes = owned_warps * (tiling.split - 1) * sums * 32 * 4
     separate = exchange_bytes <= SEPARATE_EXCHANGE_BYTES
-    across_warps = any(axis == tiling.row_axis for axis, _ in plan.reductions)
 
     staging = tiling.stages * stage
     exchange = staging + tiling.warps * tiling.staging
     loop_vectors = exchange + exchange_bytes * separate
     tile_vectors = loop_vectors + GATHERING_WARPS * tiling.stages * step_vectors
     reduction = tile_vectors + tiling.teams * sum(plan.vector_bytes(plan.vectors).values())
-    barriers = reduction + across_warps * tiling.warps * tiling.cols * 4
+    barriers = reduction + plan.reduces_across_warps * tiling.warps * tiling.cols * 4
     return SharedMemory(
         stage_bytes=stage,
         step_vector_bytes=step_vectors,

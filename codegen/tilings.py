@@ -60,8 +60,8 @@ def _with_buffers(plan: Plan, config: Config) -> Tiling:
 
 
 def _suits_teams(plan: Plan) -> bool:
-    across_warps = any(axis == plan.tiling.row_axis for axis, _ in plan.reductions)
-    return bool(plan.loops) and all(loop.in_place and not loop.vectors for loop in plan.loops) and not across_warps
+    plain = all(loop.in_place and not loop.vectors for loop in plan.loops)
+    return bool(plan.loops) and plain and not plan.reduces_across_warps
 
 
 def _shape_rules(plan: Plan, upcast_axis: str | None, can_split: bool) -> Rules:
@@ -94,12 +94,11 @@ def _shape_rules(plan: Plan, upcast_axis: str | None, can_split: bool) -> Rules:
         "two teams need two warpgroups, loops that the tensor cores accumulate, and no split of K",
     )
     across, along = plan.reduced(tiling.row_axis), plan.reduced(tiling.col_axis)
-    by_rows = [block for axis, block in plan.reductions if axis == tiling.row_axis]
     yield (
         (tiling.cols % along == 0)
         & (tiling.rows % across == 0)
         & all(block % (WARP_ROWS if axis == tiling.row_axis else 8) == 0 for axis, block in plan.reductions)
-        & ((not by_rows) | (tiling.row_passes == 1) & (tiling.split == 1)),
+        & ((not plan.reduces_across_warps) | (tiling.row_passes == 1) & (tiling.split == 1)),
         "a tile must hold whole blocks of each reduction, so their sizes must be multiples of 16, up to 256",
     )
 

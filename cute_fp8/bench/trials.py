@@ -49,10 +49,17 @@ def decorated(inputs: Inputs, m: int, n: int, k: int) -> Trial:
 
 
 def against_bf16(
-    inputs: Inputs, m: int, n: int, k: int, *, scaling: Any, dtype: torch.dtype = torch.float8_e4m3fn
+    inputs: Inputs,
+    m: int,
+    n: int,
+    k: int,
+    *,
+    scaling: Any,
+    dtype: torch.dtype = torch.float8_e4m3fn,
+    both: bool = False,
 ) -> Trial:
-    """What torch can only run in BF16: MXFP8 if the scaling is 1 × 32, or else a BF16 input by a narrow weight."""
-    x = inputs.scaled((m, k), scaling) if scaling == (1, 32) else inputs.normal(m, k)
+    """A narrow weight, against its values in BF16. The input is FP8 too with `both`, or with MXFP8's scaling."""
+    x = inputs.scaled((m, k), scaling) if both or scaling == (1, 32) else inputs.normal(m, k)
     w = inputs.weight((n, k), scaling, dtype)
     theirs = partial(torch.mm, real(x).bfloat16(), real(w).bfloat16().T)
     return Trial(partial(cf.gemm, x, w.T), {"BF16": theirs}, lambda rows: real(x, rows) @ real(w).T)

@@ -118,6 +118,7 @@ class _Memory:
         self._pools: dict[DType | None, torch.Tensor] = {to_dtype(pool.dtype): pool for pool in pools}
         self._pools |= {DType.I4: pools[1], None: torch.empty_like(values)}
         self._used = dict.fromkeys(self._pools, 0)
+        self.workspace = torch.empty(cost.WORKSPACE_BYTES, dtype=torch.uint8, device="cuda")
         self._offsets: dict[tuple[int, int], torch.Tensor] = {}
 
     def addresses(self, problem: Problem) -> Iterator[int]:
@@ -141,7 +142,7 @@ class _Memory:
 def _graph(race: Race, launchable: backend.Launchable, memory: _Memory, calls: int) -> torch.cuda.CUDAGraph:
     entry = cache.load(launchable.source, race.problem.target.arch)
     words, stream = (c_int64 * len(launchable.words))(*launchable.words), torch.cuda.current_stream().cuda_stream
-    scalars = [0.01] * len(race.problem.program.scalars)
+    scalars = [*[0.01] * len(race.problem.program.scalars), memory.workspace.data_ptr()]
     entry(addressof(words), *memory.addresses(race.problem), *scalars, 0, stream)  # loads the kernel
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin()

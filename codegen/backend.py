@@ -7,12 +7,12 @@ from typing import NamedTuple
 from codegen import selection
 from codegen.analysis import Facts, analyse
 from codegen.config import Config
-from codegen.cost import Shape, grid_clusters
+from codegen.cost import Shape, cluster_tiles, grid_clusters, streaming_clusters
 from codegen.emit import emit
 from codegen.ir import Program
 from codegen.plan import WARP_ROWS, LoopPlan, Plan, Tiling, round_up
 from codegen.problem import Problem, Target, packed_along
-from codegen.sizes import Sizes
+from codegen.sizes import Sizes, reciprocal
 from mma_support.architectures import architecture
 
 _L2_BAND_BYTES = 16 << 20  # of the left operand, which stay in L2 while the right one streams past
@@ -22,6 +22,7 @@ class Launchable(NamedTuple):
     source: str
     words: tuple[int, ...]
     config: Config
+    workspace: int  # bytes, which need no clearing
 
 
 def specialize(problem: Problem, config: Config = Config()) -> Launchable:  # noqa: B008
@@ -36,10 +37,16 @@ def best_configs(problem: Problem, count: int) -> list[Config]:
 
 def launchable(problem: Problem, plan: Plan) -> Launchable:
     extents, tiling = problem.extents, plan.tiling
-    clusters = int(grid_clusters(plan, shape_of(problem), extents.m))
+    sizing = plan, shape_of(problem), extents.m
+    clusters, shared, workspace = int(grid_clusters(*sizing)), 0, 0
+    if tiling.stream_k and (streaming := int(streaming_clusters(*sizing))):
+        clusters, shared = streaming, streaming + int(cluster_tiles(*sizing)) % streaming
+        workspace = (clusters - 1) * tiling.cluster * tiling.warps * plan.handover_bytes()
     strides = tuple(layout.strides for layout in problem.layouts)
-    sizes = Sizes(extents.b, extents.m, extents.n, clusters, _band(problem, plan), extents.k, strides)
-    return Launchable(_source(problem.program, problem.target, plan), sizes.words(), _config(tiling))
+    band, (tiles_m, tiles_n) = _band(problem, plan), (-(-getattr(extents, axis) // tiling.span(axis)) for axis in "mn")
+    reciprocals = tuple(map(reciprocal, (band * tiles_n, band, tiles_m % band or band)))
+    sizes = Sizes(extents.b, extents.m, extents.n, clusters, band, shared, extents.k, reciprocals, strides)
+    return Launchable(_source(problem.program, problem.target, plan), sizes.words(), _config(tiling), workspace)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -50,7 +57,7 @@ def _source(program: Program, target: Target, plan: Plan) -> str:
 def _config(tiling: Tiling) -> Config:
     m, n = tiling.extent("m"), tiling.extent("n")
     others = tiling.split, tiling.warpgroups, tiling.teams, tiling.blocks_per_sm, tiling.stages, tiling.depth
-    return Config(m, n, tiling.swap, tiling.span("m") // m, tiling.span("n") // n, *others)
+    return Config(m, n, tiling.swap, tiling.span("m") // m, tiling.span("n") // n, *others, bool(tiling.stream_k))
 
 
 def _band(problem: Problem, plan: Plan) -> int:
@@ -123,7 +130,7 @@ def untiled_plan(problem: Problem, facts: Facts) -> Plan:
         family=target.family or architecture(target.arch).families[0],
         software_fp8=target.software_fp8,
         imitated=target.imitated,
-        tiling=Tiling(False, *[0] * 10),
+        tiling=Tiling(False, *[0] * 11),
         buffers=buffers,
         scalars=program.scalars,
         loops=loops,

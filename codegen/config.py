@@ -16,6 +16,7 @@ class Config(NamedTuple):
     | `teams`                  | 2 gives two warpgroups a tile each, so that one multiplies while the other stores |
     | `blocks_per_sm`          | 2 leaves half of each multiprocessor free for the next kernel to start loading    |
     | `stages`, `depth`        | loads that shared memory holds, and the 128 bytes of each line of K in one        |
+    | `stream_k`               | shares the last waves' work evenly, by handing tiles on part of the way through K |
     """
 
     tile_m: int | None = None
@@ -29,3 +30,4 @@ class Config(NamedTuple):
     blocks_per_sm: int | None = None
     stages: int | None = None
     depth: int | None = None
+    stream_k: bool | None = None

@@ -71,6 +71,9 @@ class Constants(NamedTuple):
     half_cost: float = 11.2  # of sharing multiprocessors
     doubled_up: float = 0.112  # two blocks that fit one multiprocessor may get it, though another is idle
     last_epilogue: float = 0.928  # of teams, which nothing hides
+    handover: float = 0.05  # for each byte of sums that stream-K hands on
+    out_of_step: float = 0.06  # of a wave at K = 16384, lost as its clusters share less of what L2 holds
+    stream_code: float = 300  # for each wave, even if nothing is handed on
     power: float = 0.235  # the clock slows as a long kernel moves more bytes for each product
     two_streams: float = 0.0635  # of the time in memory, lost by a cluster along N, which waits for two weights
     unshared: float = 0.0762  # and by neighbours along M that each ask for the same one
@@ -86,6 +89,9 @@ class Constants(NamedTuple):
 
 
 H100 = Constants()
+WORKSPACE_BYTES = 16 << 20
+_LEAST_SAVING = 0.125  # of a wave; to hand tiles on costs about that
+_LONGEST_STREAM = 1 << 20  # of K, so that all clusters' steps can be counted in 32 bits
 _MEGAHERTZ = 1650  # under load
 
 
@@ -116,8 +122,17 @@ def cluster_tiles(plan: Plan, shape: Shape, m: Number) -> Number:
     return along_m * _ceil(shape.n, plan.tiling.span("n"))
 
 
+def streaming_clusters(plan: Plan, shape: Shape, m: Number) -> Number:
+    """How many share the work by stream-K, or 0. All but the last need a place in the workspace."""
+    tiling, tiles, room = plan.tiling, cluster_tiles(plan, shape, m), _room(plan, shape)
+    clusters = np.minimum(room, (WORKSPACE_BYTES - 1) // (tiling.cluster * tiling.warps * plan.handover_bytes()) + 1)
+    uneven = _ceil(tiles, room) > tiles / clusters + _LEAST_SAVING
+    k = sum(shape.k)
+    return clusters * tiling.stream_k * ((tiles > room) & uneven & (k > 0) & (k <= _LONGEST_STREAM))
+
+
 def grid_clusters(plan: Plan, shape: Shape, m: Number) -> Number:
-    """A cluster for each tile, or else the fewest that need no more waves than a full GPU would."""
+    """Without stream-K: a cluster for each tile, or else the fewest that need no more waves than a full GPU would."""
     tiling, tiles, room = plan.tiling, cluster_tiles(plan, shape, m), _room(plan, shape)
     if plan.offsets:
         return room * tiling.blocks_per_sm
@@ -218,7 +233,9 @@ def microseconds(plan: Plan, shape: Shape, m: Number, c: Constants = H100) -> Nu
 
     slots = room * tiling.blocks_per_sm
     earlier = _ceil(tiles, slots) - 1
-    slots = np.minimum(slots, grid_clusters(plan, shape, m))
+    slots, streaming = np.minimum(slots, grid_clusters(plan, shape, m)), streaming_clusters(plan, shape, m)
+    slots = np.where(streaming, streaming, slots)
+    earlier = np.where(streaming, tiles / slots - 1, earlier)
     rest = np.maximum(tiles - earlier * slots, 1)
     last, reading = wave(rest), _reading(plan, shape, m, c) * (1 + c.crowded * (np.minimum(tiles, slots) > room))
     # The share of the next such kernel that finds room beside this one, and fills its stages early.
@@ -226,6 +243,8 @@ def microseconds(plan: Plan, shape: Shape, m: Number, c: Constants = H100) -> Nu
     filled = sum(np.minimum(count, tiling.stages) * step.shared for count, step in steps[:1])
 
     compute = earlier * wave(slots) + last + (tiling.teams > 1) * epilogue * c.last_epilogue
+    handing_on = c.handover * plan.sum_bytes() * tiling.warps + c.out_of_step * last * sum(shape.k) / 16384
+    compute = compute + (streaming > 0) * handing_on + tiling.stream_k * c.stream_code * (earlier + 2)
     compute = compute + c.power * tiles * tiling.cluster * sum(count * step.from_l2 for count, step in steps)
     compute = compute + np.where(tiling.one_tile_each, c.relaunch * earlier, -c.refill * np.minimum(earlier, 1))
     compute = compute + c.launch * (1 - overlap) + c.cluster_cost * (tiling.cluster > 1)

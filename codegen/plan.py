@@ -22,6 +22,8 @@ SWIZZLE_BYTES = 1024  # the period of the widest swizzle, and so the alignment o
 BARRIER_BYTES = 512
 MAX_STAGES = 16
 GATHERING_WARPS = 3
+QUAD_BYTES = 32 * 16  # a warp passes on four sums a thread at a time
+MARK_BYTES = 128  # before a warp's sums in the workspace of stream-K
 SEPARATE_EXCHANGE_BYTES = 16384  # larger split-K partial sums reuse the stages, after one more barrier
 
 
@@ -37,6 +39,7 @@ class Tiling(NamedTuple):
     blocks_per_sm: Number
     depth: Number  # with 2, a stage holds twice as much K, which halves what narrow tiles spend on barriers
     teams: Number  # with 2, the warpgroups take whole tiles in turns, and one multiplies while the other stores
+    stream_k: Number  # with 1, clusters share the last waves' work evenly, by handing tiles on in the middle of K
     stages: Number = 0
     staging: Number = 0  # bytes of shared memory through which each warp stores
 
@@ -142,6 +145,13 @@ class Plan(NamedTuple):
     @property
     def reduces_across_warps(self) -> bool:
         return any(axis == self.tiling.row_axis for axis, _ in self.reductions)
+
+    def sum_bytes(self) -> Number:
+        """Of all the accumulators of one warp."""
+        return sum(loop.held for loop in self.loops) * self.tiling.accumulator_registers // 4 * QUAD_BYTES
+
+    def handover_bytes(self) -> Number:
+        return MARK_BYTES + self.sum_bytes()
 
     def buffer(self, name: str) -> Buffer:
         return next(buffer for buffer in self.buffers if buffer.name == name)
@@ -252,8 +262,7 @@ def shared_memory(plan: Plan) -> SharedMemory:
     )
     step_vectors = _largest([sum(plan.vector_bytes(loop.vectors, loop).values()) for loop in plan.loops])
     owned_warps = -(-tiling.warps // tiling.split)
-    sums = sum(loop.held for loop in plan.loops) * tiling.accumulator_registers
-    exchange_bytes = owned_warps * (tiling.split - 1) * sums * 32 * 4
+    exchange_bytes = owned_warps * (tiling.split - 1) * plan.sum_bytes()
     separate = exchange_bytes <= SEPARATE_EXCHANGE_BYTES
 
     staging = tiling.stages * stage

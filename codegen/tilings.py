@@ -37,6 +37,7 @@ def _grid(config: Config, swap: bool) -> Tiling:
         _either(config.blocks_per_sm, (1, 2)),
         _either(config.depth, (1, 2)),
         _either(config.teams, (1, 2)),
+        [(int(value),) for value in (False, True) if config.stream_k in (None, value)],
     )
     picks = np.indices([len(choice) for choice in choices]).reshape(len(choices), -1)
     rows, groups, cols, *others = itertools.chain(
@@ -62,6 +63,10 @@ def _with_buffers(plan: Plan, config: Config) -> Tiling:
 def _suits_teams(plan: Plan) -> bool:
     plain = all(loop.in_place and not loop.vectors for loop in plan.loops)
     return bool(plan.loops) and plain and not plan.reduces_across_warps
+
+
+def _suits_stream_k(plan: Plan) -> bool:
+    return plan.family == "hopper" and len(plan.loops) == 1 and plan.offsets is None
 
 
 def _shape_rules(plan: Plan, upcast_axis: str | None, can_split: bool) -> Rules:
@@ -92,6 +97,10 @@ def _shape_rules(plan: Plan, upcast_axis: str | None, can_split: bool) -> Rules:
     yield (
         (tiling.teams == 1) | (tiling.teams == 2) & (tiling.warpgroups == 2) & (tiling.split == 1) & _suits_teams(plan),
         "two teams need two warpgroups, loops that the tensor cores accumulate, and no split of K",
+    )
+    yield (
+        (tiling.stream_k == 0) | ~tiling.one_tile_each & (tiling.teams == 1) & _suits_stream_k(plan),
+        "stream-K needs the hopper family, one loop, one block to a multiprocessor, and no groups, teams or split of K",
     )
     across, along = plan.reduced(tiling.row_axis), plan.reduced(tiling.col_axis)
     yield (
@@ -135,6 +144,7 @@ def promising(plan: Plan) -> Number:
         & ((tiling.depth == 1) | (area <= 128 * 64) | long_steps)
         & ((tiling.split <= 2) | (area <= 128 * 64))
         & ((tiling.teams == 1) | (area >= 128 * 128))
+        & ((tiling.stream_k == 0) | (area >= 128 * 128) & (tiling.multicast > 1))
         & ((tiling.rows <= 128) | (tiling.cols >= 64))
         & ((tiling.rows > 64) | (tiling.cols <= 128))
         & ((tiling.mma_cols % 16 == 0) | (tiling.cols <= 40))

@@ -3,11 +3,13 @@
 import functools
 import itertools
 import math
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 
 import cute_fp8 as cf
+from codegen import backend
 from cute_fp8 import devices
 
 E4M3, E5M2, E8M0 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu
@@ -164,6 +166,13 @@ def sources(function, *args, arch="sm_90a", **options):
     with devices.rehearsal(devices.named_target(arch)) as found:
         function(*args, **options)
     return found
+
+
+def problem_of(call, target):
+    """What the back end is given for the last product of a call on meta tensors."""
+    with mock.patch.object(backend, "specialize", wraps=backend.specialize) as specialize, devices.rehearsal(target):
+        call()
+    return specialize.call_args.args[0]
 
 
 def check_gemm(a, b, *, bias=None, activation=None, residual=None, out_dtype=torch.bfloat16, **options):

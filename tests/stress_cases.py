@@ -5,10 +5,9 @@ import itertools
 import math
 import random
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
-from reference import ACTIVATIONS, E4M3, E5M2, E8M0, assert_grouped, assert_product, scaled
+from reference import ACTIVATIONS, E4M3, E5M2, E8M0, assert_grouped, assert_product, problem_of, scaled
 
 import cute_fp8 as cf
 from codegen import backend
@@ -29,6 +28,7 @@ _CONFIG_CHOICES = {
     "blocks_per_sm": (1, 2),
     "stages": (2, 3, 4, 5),
     "depth": (1, 2),
+    "stream_k": (False, True),
 }
 
 
@@ -63,6 +63,8 @@ VARIANTS = {
     "cluster along M": Recipe(config=_WHOLE_K(128, 128, False, 2, 1)),
     "cluster along N": Recipe(scalings=BLOCK, config=_WHOLE_K(128, 128, False, 1, 2)),
     "teams": Recipe(fast_accum=True, config=cf.Config(teams=2)),
+    "stream-K": Recipe(scalings=BLOCK, bias=FP32, config=cf.Config(64, 16, False, 2, 1, stream_k=True)),
+    "fast stream-K": Recipe(fast_accum=True, config=cf.Config(16, 64, True, 1, 1, stream_k=True)),
     "two blocks": Recipe(config=_WHOLE_K(blocks_per_sm=2, depth=2)),
     "block scales": Recipe(scalings=BLOCK, out_dtype=FP32, out_aligned=False, config=_WHOLE_K(256, 128, False)),
     "swapped block scales": Recipe(scalings=BLOCK, config=cf.Config(16, swap=True, split_k=2)),
@@ -128,10 +130,8 @@ def pinned(recipe, rng, largest, wanted=None):
 
     Some fields come from `wanted` or, if the back end refuses that, are drawn. The cost model chooses the others.
     """
-    spy = mock.patch.object(backend, "specialize", wraps=backend.specialize)
-    with spy as specialize, devices.rehearsal(devices.chosen_target()):
-        Case(recipe._replace(config=cf.Config()), random_sizes(rng, recipe, largest), rng, "meta").launch()
-    problem = specialize.call_args.args[0]
+    case = Case(recipe._replace(config=cf.Config()), random_sizes(rng, recipe, largest), rng, "meta")
+    problem = problem_of(case.launch, devices.chosen_target())
     drawn = (
         cf.Config(**{field: rng.choice(values) for field, values in _CONFIG_CHOICES.items() if rng.random() < 0.4})
         for _ in range(100)

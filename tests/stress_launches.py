@@ -56,6 +56,7 @@ JOBS = {
     "block gemm": functools.partial(_gemm, (133, 1000, 656), BLOCK),
     "split-K": functools.partial(_gemm, (16, 1024, 4096), ROW, config=cf.Config(split_k=4)),
     "block split-K": functools.partial(_gemm, (5, 576, 2048), BLOCK, config=cf.Config(split_k=2)),
+    "stream-K": functools.partial(_gemm, (1100, 2048, 640), BLOCK, config=cf.Config(128, 128, stream_k=True)),
     "mixed": functools.partial(_gemm, (9, 1024, 1024), (None, "row"), dtypes=(BF16, E4M3)),
     "linear": functools.partial(_linear, (16, 2048, 1024), ROW),
     "block linear": functools.partial(_linear, (33, 1024, 1536), BLOCK),
@@ -71,12 +72,12 @@ def _bits(x):
 
 
 def checked(name, device):
-    """A call and its right result, or None if this kernel family cannot split K."""
+    """A call and its right result, or None if this kernel family cannot split or stream K."""
     call, check = JOBS[name](device)
     try:
         out = call()
     except cf.BackendUnsupported:
-        if "split-K" in name:
+        if name.endswith("-K"):
             return None
         raise
     check(out)

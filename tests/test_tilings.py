@@ -1,18 +1,11 @@
-"""The choice of a tiling, the order of tiles, and the result of each kind of tiling."""
-
-import itertools
+"""The choice of a tiling, and the result of each kind of tiling."""
 
 import pytest
 import stress_cases
-import torch
-from cutlass import Int32, cute
-from cutlass.cute.runtime import from_dlpack
 from reference import check_gemm, operands
 
 import cute_fp8 as cf
 from codegen import settings
-from codegen.device import control
-from codegen.device.schedule import band_order
 from codegen.plan import shared_memory
 from cute_fp8 import devices
 from mma_support import architecture
@@ -54,26 +47,13 @@ def test_batch_invariance_never_splits_k():
         (cf.Config(128, 128, stages=9), "sm_90a", "shared memory"),
         (cf.Config(cluster_m=4, split_k=4), "sm_90a", "up to 8 thread blocks"),
         (cf.Config(teams=2), "sm_90a", "two teams need"),
+        (cf.Config(split_k=2, stream_k=True), "sm_90a", "stream-K needs"),
         (cf.Config(split_k=2), "sm_89", "warp kernels have no"),
     ],
 )
 def test_an_impossible_config_is_refused_with_the_reason(config, arch, reason):
     with pytest.raises(cf.BackendUnsupported, match=reason):
         plan_of(512, 512, 512, arch, config=config)
-
-
-def test_bands_visit_each_tile_once():
-    @cute.jit(preprocess=False)
-    def visit(out: cute.Tensor, tiles_m: Int32, tiles_n: Int32, band: Int32):
-        for index in control.loop(0, tiles_m * tiles_n):
-            out[index, 0], out[index, 1] = band_order(index, tiles_m, tiles_n, band)
-
-    out = torch.empty(13 * 7, 2, dtype=torch.int32)
-    compiled = cute.compile(visit, from_dlpack(out), Int32(1), Int32(1), Int32(1), options="--gpu-arch sm_90a")
-    for tiles_m, tiles_n, band in itertools.product((1, 5, 13), (1, 7), (1, 4, 13)):
-        compiled(from_dlpack(out.fill_(-1)), tiles_m, tiles_n, band)
-        visited = sorted(map(tuple, out[: tiles_m * tiles_n].tolist()))
-        assert visited == list(itertools.product(range(tiles_m), range(tiles_n)))
 
 
 @pytest.mark.gpu

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Int32, Int64, Uint32, cute
+from cutlass import Int32, Int64, Uint32, Uint64, cute
 
 from codegen.device import memory
 from codegen.device.control import Value
 from codegen.device.convert import decode
 from codegen.plan import SWIZZLE_BYTES, WARP_ROWS, WARPGROUP_ROWS, LoopPlan, Plan, SharedMemory, round_up, shared_memory
-from codegen.sizes import Sizes
+from codegen.sizes import RECIPROCAL_BITS, Sizes
 
 Position = Mapping[str, Value]  # along each of the axes b, m, n and k that matters
 
@@ -20,6 +20,7 @@ class Arguments(NamedTuple):
     sizes: Sizes
     addresses: list[Value]
     scalars: list[Value]
+    workspace: Value  # an address, if any tiles are shared
     early: Value  # nonzero if no running kernel writes what `Program.weights` names
 
     @classmethod
@@ -50,13 +51,16 @@ def launch_grid(plan: Plan, kernel: Any, arguments: Arguments, *others: Any, **o
     )
 
 
-def quotient(top: Value, bottom: Value) -> Value:
+def quotient(top: Value, bottom: Value, reciprocal: Value = None) -> Value:
     """Division of numbers that are never negative, which is cheaper than the signed kind."""
+    if reciprocal is not None:
+        high, low = (Uint64(Uint32(top)) * Uint64(Uint32(half)) for half in (reciprocal >> 32, reciprocal))
+        return Int32(high + (low >> 32) >> RECIPROCAL_BITS - 32)
     return top if isinstance(bottom, int) and bottom == 1 else Int32(Uint32(top) // Uint32(bottom))
 
 
-def divide(top: Value, bottom: Value) -> tuple[Value, Value]:
-    whole = quotient(top, bottom)
+def divide(top: Value, bottom: Value, reciprocal: Value = None) -> tuple[Value, Value]:
+    whole = quotient(top, bottom, reciprocal)
     return whole, top - whole * bottom
 
 

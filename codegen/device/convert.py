@@ -271,9 +271,9 @@ def _value(word: Uint32, shift: int, dtype: Format) -> Value:
         form = MINIFLOATS[dtype]
         fields = (field & 0x80) << 24 | (field & 0x7F) << 23 - form.mantissa_bits
         return select(field == form.nan_code, Uint32(_MAGNITUDE), fields).bitcast(Float32) * 2.0 ** (127 - form.bias)
-    if dtype is DType.E8M0:
-        finite = select(field == 0, Uint32(0x400000), field << 23)
-        return select(field == 0xFF, Uint32(_MAGNITUDE), finite).bitcast(Float32)
+    if dtype is DType.E8M0:  # code 0 is a subnormal, and the last code an infinity that times zero gives NaN
+        power = _one(Uint32, "max.u32 $0, $1, 0x400000;", field << 23).bitcast(Float32)
+        return _one(Float32, "fma.rn.f32 $0, $1, 0f00000000, $1;", power)
     if dtype is DType.F32:
         return field.bitcast(Float32)
     return field != 0 if dtype is DType.BOOL else Int64(field) if dtype is DType.U32 else Int32(field)

@@ -6,11 +6,11 @@ from typing import NamedTuple
 from cutlass import Int32, cute
 
 from codegen.device.context import Context, Position, divide, quotient, tiles_in
-from codegen.device.control import Value, Variable, loop, select
+from codegen.device.control import Value, Variable, loop, select, when
 
 
 class Work(NamedTuple):
-    """One tile."""
+    """One tile, or with stream-K a part of one."""
 
     origin: Position
     end: Position  # of the rows and columns that exist, which may be inside the tile or before it
@@ -18,10 +18,12 @@ class Work(NamedTuple):
     is_last: Value
     is_alone: Value  # in using its right operands, which L2 then need not keep
     is_tail: Value | None  # with groups, whether the rows are past the last one
+    share: tuple[Value, Value] | None = None  # with stream-K, its `steps`
+    finishes: Value = True  # whether they are the tile's last
 
     def steps(self, context: Context, position: int) -> tuple[Value, Value]:
         """The first of a loop's steps, and the one after the last."""
-        first, last = context.step_range(position, context.plan.loops[position])
+        first, last = self.share or context.step_range(position, context.plan.loops[position])
         return first, last if self.is_tail is None else select(self.is_tail, first, last)
 
     def clamped(self, axis: str, position: Value) -> Value:
@@ -29,11 +31,43 @@ class Work(NamedTuple):
         return cute.math.min(position, self.end[axis] - 1)
 
 
-def band_order(index: Value, tiles_m: Value, tiles_n: Value, band: Value) -> tuple[Value, Value]:
-    """The tile with this number, when bands along M are each swept along N."""
-    start = quotient(index, band * tiles_n) * band
-    n, m = divide(index - start * tiles_n, cute.math.min(band, tiles_m - start))
+def _band_order(context: Context, index: Value, tiles_m: Value, tiles_n: Value) -> tuple[Value, Value]:
+    """The tile with this number, when bands along M are each swept along N. The host cannot know a group's last band."""
+    band, (of_tiles, of_band, of_last) = context.sizes.band, context.sizes.reciprocals
+    start = quotient(index, band * tiles_n, of_tiles) * band
+    height = cute.math.min(band, tiles_m - start)
+    of_height = None if context.plan.offsets else select(height == band, of_band, of_last)
+    n, m = divide(index - start * tiles_n, height, of_height)
     return start + m, n
+
+
+class _Shares:
+    """Stream-K. After whole waves, each cluster takes an equal run of the other tiles' steps, last tile first."""
+
+    def __init__(self, context: Context, count: Value) -> None:
+        self.context, self.whole = context, count - context.sizes.shared
+        self.steps = context.step_range(0, context.plan.loops[0])[1]
+        stop = Variable(count)
+        with when(context.sizes.shared > 0):
+            begin, end = self._run()
+            stop.set(self.whole + (tiles_in(end, self.steps) - quotient(begin, self.steps)) * context.sizes.clusters)
+        self.stop = stop.get()
+
+    def _run(self) -> tuple[Value, Value]:
+        sizes = self.context.sizes
+        begin, end = (quotient(sizes.shared * self.steps * (self.context.cluster + i), sizes.clusters) for i in (0, 1))
+        return begin, end
+
+    def at(self, turn: Value) -> tuple[Value, tuple[Value, Value]]:
+        """The tile that takes the place of this one, and the steps of it."""
+        tile, first, last = Variable(turn), Variable(Int32(0)), Variable(self.steps)
+        with when(turn >= self.whole):
+            begin, end = self._run()
+            number = quotient(end - 1, self.steps) - quotient(turn - self.whole, self.context.sizes.clusters)
+            tile.set(self.whole + number)
+            first.set(cute.math.max(begin - number * self.steps, Int32(0)))
+            last.set(cute.math.min(end - number * self.steps, self.steps))
+        return tile.get(), (first.get(), last.get())
 
 
 def tiles(context: Context) -> Iterator[Work]:
@@ -43,7 +77,7 @@ def tiles(context: Context) -> Iterator[Work]:
     tiles_n = tiles_in(sizes.n, span["n"])
 
     def origin(index: Value, batch: Value, first_row: Value, tiles_m: Value) -> Position:
-        m, n = band_order(index, tiles_m, tiles_n, sizes.band)
+        m, n = _band_order(context, index, tiles_m, tiles_n)
         return {
             "b": batch,
             "m": first_row + m * span["m"] + place["m"] * tiling.extent("m"),
@@ -54,11 +88,14 @@ def tiles(context: Context) -> Iterator[Work]:
         tiles_m = tiles_in(sizes.m, span["m"])
         batched = any(buffer.divisor("b") for buffer in context.plan.buffers)
         count = (sizes.b if batched else 1) * tiles_m * tiles_n
-        for index in loop(context.cluster, count, sizes.clusters):
+        shares = _Shares(context, count) if tiling.stream_k else None
+        stop, end = shares.stop if shares else count, {"m": sizes.m, "n": sizes.n}
+        for turn in loop(context.cluster, stop, sizes.clusters):
+            index, share = shares.at(turn) if shares else (turn, None)
             batch, inside = divide(index, tiles_m * tiles_n) if batched else (Int32(0), index)
-            is_first, is_last = index == context.cluster, index + sizes.clusters >= count
-            end = {"m": sizes.m, "n": sizes.n}
-            yield Work(origin(inside, batch, 0, tiles_m), end, is_first, is_last, tiles_m * sizes.b == 1, None)
+            is_first, is_last = turn == context.cluster, turn + sizes.clusters >= stop
+            work = Work(origin(inside, batch, 0, tiles_m), end, is_first, is_last, tiles_m * sizes.b == 1, None)
+            yield work._replace(share=share, finishes=share[1] == shares.steps) if shares and share else work
         return
 
     # The rows past the last group are one more group. Offsets are clamped, so bad ones cannot reach out of bounds.

@@ -133,14 +133,18 @@ class Step:
     def overlapped(self, first: Value, last: Value) -> Iterator[Block]:
         """Each stage is released once the next one's products have started."""
         ring, previous = self.ring, control.Variable(Int32(0))
-        for step in control.loop(first, last):
-            yield from self._blocks(step, ring.slot)
-            ring.release(previous.get(), step > first)
-            previous.set(ring.slot)
-            ring.advance()
-        self.tile.multiplied(self.position)
-        self.multiplier.finish()
-        ring.release(previous.get(), last > first)
+        some, none = control.either(last > first)
+        with some:
+            for step in control.loop(first, last):
+                yield from self._blocks(step, ring.slot)
+                ring.release(previous.get(), step > first)
+                previous.set(ring.slot)
+                ring.advance()
+            self.tile.multiplied(self.position)
+            self.multiplier.finish()
+            ring.release(previous.get())
+        with none:
+            self.tile.multiplied(self.position)
 
     def in_laps(self, first: Value, last: Value) -> Iterator[Block]:
         ring, vector_ring = self.ring, self.tile.rings.loop_vectors
@@ -159,7 +163,7 @@ class Step:
         self.zero = Int32(lap.start < -self.ring.slots)
         whole, partial = control.either(lap.high - lap.low == self.ring.slots)
         with whole:
-            yield from range(self.ring.slots)
+            yield from control.loop(0, self.ring.slots, unroll=self.ring.slots)
         with partial:
             yield from control.loop(lap.low, lap.high)
 
@@ -192,6 +196,11 @@ class Tile:
     def accumulator(self) -> Accumulator:
         self.accumulators.append(Accumulator(self.context))
         return self.accumulators[-1]
+
+    def quads(self) -> list[tuple[Any, int]]:
+        """All of a thread's sums, in fours: a register tensor, and the first position in it."""
+        tensors = (tensor for accumulator in self.accumulators for tensor in accumulator.tensors.values())
+        return [(tensor, first) for tensor in tensors for first in range(0, cute.size(tensor), 4)]
 
     def parts(self) -> Iterator[Part]:
         for row_pass, cols in _passes(self.context):

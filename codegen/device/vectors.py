@@ -207,6 +207,6 @@ def _gather(context: Context, rings: Rings, gatherer: Value) -> None:
         for position in range(len(plan.loops) if plan.stages_vectors else 0):
             _gather_loop(context, rings, work, position, gatherer, waited)
         if plan.vectors:
-            with when(gatherer == 0):
+            with when((gatherer == 0) & work.finishes):
                 Vectors(context, rings.tile_vectors.slot).fill(rings.tile_vectors, work, Blocks(), waited)
-            rings.tile_vectors.advance()
+                rings.tile_vectors.advance()

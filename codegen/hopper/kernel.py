@@ -25,16 +25,15 @@ from codegen.device.tile import Compute, Multiplier, Tile
 from codegen.device.vectors import gather_vectors
 from codegen.hopper.loader import Descriptions, describe_operands, load_operands
 from codegen.hopper.split_k import SplitTile, initialize_exchange
+from codegen.hopper.stream_k import StreamTile
 from codegen.hopper.teams import TeamTile, initialize_turns, team_tiles
 from codegen.hopper.tma import Box
 from codegen.hopper.wgmma import Wgmma
 from codegen.plan import Plan
 
 
-def launch(
-    plan: Plan, compute: Compute, sizes: Value, addresses: list, scalars: list, early: Value, stream: Any
-) -> None:
-    arguments = Arguments.on_host(plan, sizes, addresses, scalars, early)
+def launch(plan: Plan, compute: Compute, *given: Any, stream: Any) -> None:
+    arguments = Arguments.on_host(plan, *given)
     outputs = [box.describe(plan, arguments, cpasync.CopyBulkTensorTileS2GOp()) for box in _output_boxes(plan).values()]
 
     @cute.kernel(preprocess=False)
@@ -92,7 +91,8 @@ def _multiply(context: Context, compute: Compute, rings: Rings, outputs: list) -
     boxes = zip(_output_boxes(context.plan).items(), outputs, strict=True)
     bulk_stores = {key: functools.partial(store, box, described) for (key, box), described in boxes}
     multipliers: list[Multiplier] = [Wgmma(context, loop) for loop in context.plan.loops]
-    kind = SplitTile if context.tiling.split > 1 else TeamTile if context.tiling.teams > 1 else Tile
+    tiling = context.tiling
+    kind = SplitTile if tiling.split > 1 else TeamTile if tiling.teams > 1 else StreamTile if tiling.stream_k else Tile
     cute.arch.griddepcontrol_wait()
     for work in team_tiles(context, rings) if kind is TeamTile else tiles(context):
         compute(kind(context, work, rings, multipliers, bulk_stores))

@@ -15,7 +15,7 @@ from cutlass._mlir.dialects import cute as _cute_ir
 from cutlass.cute.nvgpu import cpasync
 
 from codegen.device import control
-from codegen.device.context import Arguments, Context, divide, tiles_in
+from codegen.device.context import Arguments, Context, quotient, tiles_in
 from codegen.device.control import Value, select, when
 from codegen.device.memory import LONGEST_LINE
 from codegen.device.ring import Ring
@@ -28,6 +28,7 @@ Descriptions = list[list[tuple[Any, Any]]]  # for each box of each loop
 _EVICT_NORMAL, _EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000  # L2's cache policies
 _EARLY_ROWS = 256
 _HANDOVER_STEPS = 4  # at depth 1; any earlier, the next kernel's loads delay ours; any later, memory idles
+_LEFT_STEPS, _RIGHT_STEPS = 8, 2  # of each operand that are prefetched; more would delay the first
 _PREFETCHED_K = 512  # beyond the stages; twice this if those cannot be loaded early
 
 
@@ -124,7 +125,11 @@ class _Loads:
         early = work.is_first & (context.arguments.early != 0) & (context.sizes.m <= _EARLY_ROWS)
         loaded = first + select(early, cute.math.min(last - first, Int32(self.ring.slots)), 0)
         with when(work.is_first & (last > first)):
-            self._load("m", first + divide(context.cluster, last - first)[1], tiling.extent("m"))
+            # The thread blocks that will all read an operand each fetch one step of it.
+            for axis, other, most in (("n", "m", select(early, Int32(0), _RIGHT_STEPS)), ("m", "n", _LEFT_STEPS)):
+                place = quotient(work.origin[other], tiling.span(other))
+                with when((place < most) & (first + place < last)):
+                    self._load(axis, first + place, tiling.extent(axis))
             for step in control.loop(first, loaded):
                 self._load("n", step, self.lines["n"], step - first)
             if tiling.blocks_per_sm > 1:

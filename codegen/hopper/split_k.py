@@ -13,10 +13,10 @@ from codegen.device.control import either, when
 from codegen.device.epilogue import EpiloguePart
 from codegen.device.ring import spare_barrier
 from codegen.device.tile import Tile
+from codegen.plan import QUAD_BYTES
 
 _STAGES_FREE = 0
 _RECEIVED = _STAGES_FREE + 1  # one for each warp
-_WARP_BYTES = 32 * 16  # a warp sends four sums a thread at a time
 
 
 def initialize_exchange(context: Context) -> None:
@@ -31,14 +31,9 @@ class SplitTile(Tile):
 
     def epilogue(self) -> Iterator[EpiloguePart]:
         context, split = self.context, self.context.tiling.split
-        quads = [
-            (tensor, first)
-            for accumulator in self.accumulators
-            for tensor in accumulator.tensors.values()
-            for first in range(0, cute.size(tensor), 4)
-        ]
+        quads = self.quads()
         turn, owner = divide(context.warp, split)
-        share = len(quads) * _WARP_BYTES
+        share = len(quads) * QUAD_BYTES
         inbox = context.base + context.shared.exchange + turn * ((split - 1) * share) + context.lane * 16
         received = spare_barrier(context, _RECEIVED + context.warp)
         if context.shared.exchange == 0:
@@ -49,7 +44,7 @@ class SplitTile(Tile):
             start = inbox + divide(context.split_rank + (split - 1) - owner, split)[1] * share
             for position, (tensor, first) in enumerate(quads):
                 words = tuple(tensor[first + i].bitcast(Int32) for i in range(4))
-                target = memory.pointer(Int32, start + position * _WARP_BYTES, 16)
+                target = memory.pointer(Int32, start + position * QUAD_BYTES, 16)
                 cute.arch.store_async_dsmem(target, words, received, self._rank(owner))
         with owns:
             with cute.arch.elect_one():
@@ -58,7 +53,7 @@ class SplitTile(Tile):
             for sender in range(split - 1):
                 for position, (tensor, first) in enumerate(quads):
                     for i, value in enumerate(
-                        memory.read(Float32, inbox + (sender * share + position * _WARP_BYTES), 4)
+                        memory.read(Float32, inbox + (sender * share + position * QUAD_BYTES), 4)
                     ):
                         tensor[first + i] += value
             yield from super().epilogue()

@@ -14,7 +14,7 @@ from typing import Any
 from cutlass import cute
 
 from codegen.device.context import Arguments, Context, launch_grid
-from codegen.device.control import Value, either, when
+from codegen.device.control import either, when
 from codegen.device.ring import Rings
 from codegen.device.schedule import tiles
 from codegen.device.tile import Compute, Multiplier, Tile
@@ -24,14 +24,12 @@ from codegen.warp.loader import load_operands
 from codegen.warp.mma import WarpMma
 
 
-def launch(
-    plan: Plan, compute: Compute, sizes: Value, addresses: list, scalars: list, early: Value, stream: Any
-) -> None:
+def launch(plan: Plan, compute: Compute, *given: Any, stream: Any) -> None:
     @cute.kernel(preprocess=False)
     def kernel(arguments: Arguments) -> None:
         _run(Context(plan, arguments), compute)
 
-    launch_grid(plan, kernel, Arguments.on_host(plan, sizes, addresses, scalars, early), stream=stream)
+    launch_grid(plan, kernel, Arguments.on_host(plan, *given), stream=stream)
 
 
 def _run(context: Context, compute: Compute) -> None:

@@ -150,7 +150,11 @@ class Writer:
         tensors = [f"copy{at}" if at in copied else view.root.variable for at, view in enumerate(launch.views)]
         written = [tensors[store.buffer] for store in program.stores]
         weights = [tensors[at] for at in sorted(program.weights())]
-        return [*lines, *self._gpu_call(entry, launchable.words, [*addresses, *numbers], written, weights)]
+        if launchable.workspace:
+            shape = self.constant(((launchable.workspace,), (1,), torch.uint8))
+            lines.append(f"workspace = {self.constant(devices.empty_strided_cuda)}(*{shape})")
+        arguments = [*addresses, *numbers, "workspace.data_ptr()" if launchable.workspace else "0"]
+        return [*lines, *self._gpu_call(entry, launchable.words, arguments, written, weights)]
 
     def _copy(self, view: View) -> str:
         if view.shape[-1]:

@@ -26,66 +26,66 @@ class Constants(NamedTuple):
     """Times are in cycles, and rates in bytes a cycle."""
 
     # A step
-    sm_rate: float = 162  # into one multiprocessor
-    l2_rate: float = 12600
-    shared_rate: float = 132  # from shared memory to the tensor cores
-    load_latency: float = 1800
-    dot_latency: float = 124  # from starting a dot until its sums can be read, beyond the tensor cores' own time
-    barrier: float = 4.2
-    add: float = 1.45  # for each sum that is promoted
-    scale: float = 0.254  # more, if it is scaled too
-    column_scale: float = 6.31  # for each different scale among a thread's columns
-    scale_latency: float = 6.67
-    widen: float = 1.37  # for each position of K
-    fold: float = 0.471  # the share more, if scales are multiplied in
-    widen_latency: float = 74.9
-    issue: float = 1.98  # how long that arithmetic occupies the multiprocessor, for each cycle of its own
-    stall: float = 0.0972  # the share of it and of the waits in which the tensor cores idle, with one warpgroup
-    few_stages: float = 0.147  # the slowing of a step, times the stages
-    load: float = 179  # the loader's own time
-    piece: float = 15  # more, for each piece of a tile that crosses the edge of M
-    multicast: float = 97.5
+    sm_rate: float = 149  # into one multiprocessor
+    l2_rate: float = 13000
+    shared_rate: float = 127  # from shared memory to the tensor cores
+    load_latency: float = 1690
+    dot_latency: float = 86.9  # from starting a dot until its sums can be read, beyond the tensor cores' own time
+    barrier: float = 3.84
+    add: float = 1.21  # for each sum that is promoted
+    scale: float = 0.262  # more, if it is scaled too
+    column_scale: float = 7.87  # for each different scale among a thread's columns
+    scale_latency: float = 6.36
+    widen: float = 1.62  # for each position of K
+    fold: float = 0.454  # the share more, if scales are multiplied in
+    widen_latency: float = 82.5
+    issue: float = 1.48  # how long that arithmetic occupies the multiprocessor, for each cycle of its own
+    stall: float = 0.093  # the share of it and of the waits in which the tensor cores idle, with one warpgroup
+    few_stages: float = 0.108  # the slowing of a step, times the stages
+    load: float = 186  # the loader's own time
+    multicast: float = 171
     gather: float = 3.91  # for each narrow scale
     gather_word: float = 0.35  # or for each word of them
     warp_step: float = 200
     warp_product: float = 0.00095
     warp_widen: float = 2.06
-    step_sharpness: float = 4.67
+    step_sharpness: float = 3.34
     # A tile
-    epilogue: float = 1260
-    epilogue_element: float = 33.5
-    lone_epilogue: float = 0.0818  # the share that one warpgroup adds, as nothing hides its latency
-    epilogue_node: float = 0.56
-    narrow_store: float = 2.96  # for each element, where the stores' lines are short
-    across_warps: float = 60  # for each element, in a reduction along the rows
-    exchange_element: float = 42.1
-    exchange_block: float = 75.5
+    epilogue: float = 1120
+    epilogue_element: float = 25.6
+    lone_epilogue: float = 0.0888  # the share that one warpgroup adds, as nothing hides its latency
+    epilogue_node: float = 0.923
+    narrow_store: float = 5.13  # for each element, where the stores' lines are short
+    across_warps: float = 45.8  # for each element, in a reduction along the rows
+    exchange_element: float = 58.1
+    exchange_block: float = 38.4
     # A kernel
-    wave_sharpness: float = 4.58
-    vector_latency: float = 187  # until the scales of the first eight steps have arrived
-    launch: float = 2700  # if the previous kernel leaves no room to start early
-    head_start: float = 0.0193  # of the steps that are loaded early, the share that is saved
-    relaunch: float = 1820  # for each further wave of new thread blocks
-    refill: float = 1850  # saved by each further wave of blocks that stay, whose stages fill during the epilogue
-    cluster_cost: float = 43.7
-    half_cost: float = 11.2  # of sharing multiprocessors
-    doubled_up: float = 0.112  # two blocks that fit one multiprocessor may get it, though another is idle
-    last_epilogue: float = 0.928  # of teams, which nothing hides
-    handover: float = 0.05  # for each byte of sums that stream-K hands on
-    out_of_step: float = 0.06  # of a wave at K = 16384, lost as its clusters share less of what L2 holds
-    stream_code: float = 300  # for each wave, even if nothing is handed on
-    power: float = 0.235  # the clock slows as a long kernel moves more bytes for each product
-    two_streams: float = 0.0635  # of the time in memory, lost by a cluster along N, which waits for two weights
-    unshared: float = 0.0762  # and by neighbours along M that each ask for the same one
-    dram_rate: float = 1770
-    short_lines: float = 0.0425  # more time in memory, if lines are read 128 bytes at a time
-    crowded: float = 0.045  # or if thread blocks share multiprocessors
-    memory_gap: float = 211  # for which memory idles between kernels
-    exposed_epilogue: float = 0.099  # the share of an epilogue that adds to this
-    overlapped_gap: float = 1460
-    enough_overlap: float = 1.06
+    wave_sharpness: float = 4.64
+    vector_latency: float = 439  # until the scales of the first eight steps have arrived
+    launch: float = 2540  # if the previous kernel leaves no room to start early
+    head_start: float = 0.0183  # of the steps that are loaded early, the share that is saved
+    relaunch: float = 1870  # for each further wave of new thread blocks
+    refill: float = 1500  # saved by each further wave of blocks that stay, whose stages fill during the epilogue
+    cluster_cost: float = 42.3
+    half_cost: float = 11.1  # of sharing multiprocessors
+    doubled_rows: float = 0.281  # and the more often, the more tiles there are along M
+    doubled_up: float = 0.165  # two blocks that fit one multiprocessor may get it, though another is idle
+    last_epilogue: float = 0.807  # of teams, which nothing hides
+    handover: float = 0.0996  # for each byte of sums that stream-K hands on
+    out_of_step: float = 0.105  # of a wave at K = 16384, lost as its clusters share less of what L2 holds
+    stream_code: float = 585  # for each wave, even if nothing is handed on
+    power: float = 0.107  # the clock slows as a long kernel moves more bytes for each product
+    two_streams: float = 0.0549  # of the time in memory, lost by a cluster along N, which waits for two weights
+    unshared: float = 0.0698  # and by neighbours along M that each ask for the same one
+    dram_rate: float = 1820
+    short_lines: float = 0.0254  # more time in memory, if lines are read 128 bytes at a time
+    crowded: float = 0.037  # or if thread blocks share multiprocessors
+    memory_gap: float = 198  # for which memory idles between kernels
+    exposed_epilogue: float = 0.125  # the share of an epilogue that adds to this
+    overlapped_gap: float = 1470
+    enough_overlap: float = 1.19
     tail: float = 0.112  # of a last, partial wave, in which memory idles
-    total_sharpness: float = 2.96
+    total_sharpness: float = 2.74
 
 
 H100 = Constants()
@@ -145,7 +145,7 @@ class _Step(NamedTuple):
     from_l2: Number
 
 
-def _step(plan: Plan, loop: LoopPlan, pieces: Number, c: Constants) -> _Step:
+def _step(plan: Plan, loop: LoopPlan, c: Constants) -> _Step:
     tiling, step, widens = plan.tiling, plan.step(loop), plan.upcasts(loop)
     sizes, axes = plan.operand_bytes(loop), plan.operands(loop)
     rows, cols = (
@@ -172,7 +172,7 @@ def _step(plan: Plan, loop: LoopPlan, pieces: Number, c: Constants) -> _Step:
         latency = c.dot_latency + c.scale_latency * bool(loop.vectors)
         waits = waits + updates * tiling.row_passes * tiling.col_passes * latency
     chain = tensor / tiling.warpgroups * tiling.teams + arithmetic + waits
-    loading = c.load + c.piece * pieces + c.multicast * (tiling.multicast > 1)
+    loading = c.load + c.multicast * (tiling.multicast > 1)
     # Narrow scales are gathered one by one, unless a step has a whole word of them.
     narrow = [name for name in loop.vectors if plan.buffer(name).dtype.bytes < 4]
     gathering = sum(plan.vector_shape(name)[2] for name in narrow) * (
@@ -217,14 +217,15 @@ def _reading(plan: Plan, shape: Shape, m: Number, c: Constants) -> Number:
 def microseconds(plan: Plan, shape: Shape, m: Number, c: Constants = H100) -> Number:
     tiling, epilogue = plan.tiling, _epilogue(plan, shape, c)
     tiles, room = cluster_tiles(plan, shape, m), _room(plan, shape)
-    pieces = _ceil(m % tiling.extent("m"), tiling.piece("m")) * (m < 8 * tiling.extent("m")) * (not plan.offsets)
     steps = [
-        (_ceil(_ceil(k, plan.step(loop)), tiling.split), _step(plan, loop, pieces, c))
+        (_ceil(_ceil(k, plan.step(loop)), tiling.split), _step(plan, loop, c))
         for loop, k in zip(plan.loops, shape.k, strict=True)
     ]
 
+    doubled = (tiling.blocks_per_sm - 1) * (c.doubled_up + c.doubled_rows * np.log2(_ceil(m, tiling.extent("m"))))
+
     def wave(clusters: Number) -> Number:
-        neighbours = np.maximum(_ceil(clusters, room), 1 + c.doubled_up * (tiling.blocks_per_sm - 1))
+        neighbours = np.maximum(_ceil(clusters, room), 1) + doubled
         loops = sum(
             count * _slowest(c.wave_sharpness, own, shared * neighbours, from_l2 * clusters * tiling.cluster)
             for count, (own, shared, from_l2) in steps

@@ -183,7 +183,13 @@ def emit(program: Program, facts: Facts, plan: Plan) -> str:
 
     addresses = [f"{buffer.name}_address" for buffer in program.buffers]
     numbers = {f"{scalar.name}_value": scalar.dtype.cutlass_name for scalar in program.scalars}
-    parameters = {"sizes": "Int64", **dict.fromkeys(addresses, "Int64"), **numbers, "workspace": "Int64", "early": "Int32"}
+    parameters = {
+        "sizes": "Int64",
+        **dict.fromkeys(addresses, "Int64"),
+        **numbers,
+        "workspace": "Int64",
+        "early": "Int32",
+    }
     signature = ", ".join(f"{name}: {kind}" for name, kind in parameters.items())
     call = f"launch(PLAN, compute, sizes, [{', '.join(addresses)}], [{', '.join(numbers)}], workspace, early, stream=stream)"
     sections = [

@@ -99,10 +99,9 @@ class Tiling(NamedTuple):
     def extent(self, axis: str) -> Number:
         return self.rows if axis == self.row_axis else self.cols
 
-    def piece(self, axis: str) -> Number:
-        """The lines that TMA loads at a time, of a tile that crosses the axis's edge."""
-        extent = self.extent(axis)
-        return np.where(extent <= 16, extent, np.gcd(extent, np.where(extent < 64, 8, 16)))
+    def sharers(self, axis: str) -> Number:
+        """The thread blocks of a cluster that have the same operands along the axis."""
+        return self.cluster_cols if axis == self.row_axis else self.cluster_rows
 
     def span(self, axis: str) -> Number:
         """The extent of a cluster's tiles."""

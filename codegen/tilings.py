@@ -1,7 +1,7 @@
 """The tilings that can run a plan."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 import numpy as np
@@ -15,35 +15,34 @@ Rules = Iterator[tuple[Number, str]]  # what must hold of a tiling, and what to 
 _SHAPES = ((64, 1), (128, 2), (192, 3), (256, 2))  # rows, and the warpgroups that share them
 _COLS = (8, 24, 40, *range(16, 257, 16))
 _CLUSTERS = ((1, 1), (2, 1), (1, 2))
-_SPLITS = (1, 2, 3, 4, 6, 8)
+# The split of K, blocks to a multiprocessor, teams, and stream-K.
+_SCHEDULES = (*itertools.product((1, 2, 3, 4, 6, 8), (1, 2), (1,), (0,)), (1, 1, 2, 0), (1, 1, 1, 1))
 _HALF_SM_BYTES = 111 * 1024  # leaves room for a small kernel between two GEMMs
 _LEAST_STAGING, _MOST_STAGING = 2048, 8192
 
 
-def _either(given: int | None, usual: tuple[int, ...]) -> list[tuple[int]]:
-    return [(value,) for value in ((given,) if given else usual)]
+def _choices(usual: Iterable[tuple[int, ...]], *given: int | None) -> list[tuple[int, ...]]:
+    """The usual values of a few fields, with those that are given in their place."""
+    return sorted({tuple(a if b is None else int(b) for a, b in zip(each, given, strict=True)) for each in usual})
 
 
 def _grid(config: Config, swap: bool) -> Tiling:
-    """Every combination of the usual choices, with those of the config in their place."""
+    """Every combination of the choices."""
     rows, cols = (config.tile_n, config.tile_m) if swap else (config.tile_m, config.tile_n)
     across, along = (config.cluster_n, config.cluster_m) if swap else (config.cluster_m, config.cluster_n)
     choices = (
-        sorted({(rows or usual_rows, config.warpgroups or groups) for usual_rows, groups in _SHAPES}),
-        _either(cols, _COLS),
-        _either(None, (1, 2)),
-        sorted({(across or usual[0], along or usual[1]) for usual in _CLUSTERS}),
-        _either(config.split_k, _SPLITS),
-        _either(config.blocks_per_sm, (1, 2)),
-        _either(config.depth, (1, 2)),
-        _either(config.teams, (1, 2)),
-        [(int(value),) for value in (False, True) if config.stream_k in (None, value)],
+        _choices(_SHAPES, rows, config.warpgroups),
+        _choices(zip(_COLS), cols),
+        _choices(zip((1, 2)), None),
+        _choices(_CLUSTERS, across, along),
+        _choices(_SCHEDULES, config.split_k, config.blocks_per_sm, config.teams, config.stream_k),
+        _choices(zip((1, 2)), config.depth),
     )
     picks = np.indices([len(choice) for choice in choices]).reshape(len(choices), -1)
-    rows, groups, cols, *others = itertools.chain(
+    rows, groups, cols, *others, teams, stream_k, depth = itertools.chain(
         *(np.array(choice)[pick].T for choice, pick in zip(choices, picks, strict=True))
     )
-    return Tiling(swap, rows, cols, groups, *others)
+    return Tiling(swap, rows, cols, groups, *others, depth, teams, stream_k)
 
 
 def _with_buffers(plan: Plan, config: Config) -> Tiling:

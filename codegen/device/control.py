@@ -43,6 +43,9 @@ def _region(block: Any) -> Iterator[None]:
 @contextlib.contextmanager
 def when(condition: Value) -> Iterator[None]:
     """`with when(c):` runs its body in the threads where c holds."""
+    if condition is True:
+        yield
+        return
     yield from _region(scf.IfOp(cutlass.Boolean(condition).ir_value(), [], has_else=False).then_block)
 
 

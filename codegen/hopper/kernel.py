@@ -11,33 +11,33 @@ the loader's early loads, and the successor is let start only after that wait.
 """
 
 import functools
+import itertools
 from typing import Any
 
-from cutlass import cute
-from cutlass.cute.nvgpu import cpasync
+from cutlass import GridConstant, cute
 
-from codegen.device.context import Arguments, Context, Position, launch_grid
-from codegen.device.control import Value, either, when
+from codegen.device.context import Arguments, Context, launch_grid
+from codegen.device.control import either, when
 from codegen.device.epilogue import Chunk, part_widths
 from codegen.device.ring import Rings
 from codegen.device.schedule import tiles
 from codegen.device.tile import Compute, Multiplier, Tile
 from codegen.device.vectors import gather_vectors
-from codegen.hopper.loader import Descriptions, describe_operands, load_operands
+from codegen.hopper.loader import Maps, describe_operands, load_operands
 from codegen.hopper.split_k import SplitTile, initialize_exchange
 from codegen.hopper.stream_k import StreamTile
 from codegen.hopper.teams import TeamTile, initialize_turns, team_tiles
-from codegen.hopper.tma import Box
+from codegen.hopper.tma import Box, map_address, prefetch_map
 from codegen.hopper.wgmma import Wgmma
 from codegen.plan import Plan
 
 
 def launch(plan: Plan, compute: Compute, *given: Any, stream: Any) -> None:
     arguments = Arguments.on_host(plan, *given)
-    outputs = [box.describe(plan, arguments, cpasync.CopyBulkTensorTileS2GOp()) for box in _output_boxes(plan).values()]
+    outputs = [box.describe(plan, arguments, chunk.lines) for (_, chunk), box in _output_boxes(plan).items()]
 
     @cute.kernel(preprocess=False)
-    def kernel(arguments: Arguments, operands: Descriptions, outputs: list) -> None:
+    def kernel(arguments: Arguments, operands: GridConstant[list], outputs: GridConstant[list]) -> None:
         _run(Context(plan, arguments), compute, operands, outputs)
 
     launch_grid(plan, kernel, arguments, describe_operands(plan, arguments), outputs, use_pdl=True, stream=stream)
@@ -45,17 +45,18 @@ def launch(plan: Plan, compute: Compute, *given: Any, stream: Any) -> None:
 
 def _output_boxes(plan: Plan) -> dict[tuple[str, Chunk], Box]:
     chunks = [(name, Chunk.of(plan, name, width)) for name, _, _ in plan.outputs for width in part_widths(plan)]
-    return {(name, c): Box(name, c.across, c.along, c.lines, c.length) for name, c in chunks if c.aligned}
+    return {(name, c): Box(name, c.across, c.along, c.length) for name, c in chunks if c.aligned}
 
 
-def _run(context: Context, compute: Compute, operands: Descriptions, outputs: list) -> None:
+def _run(context: Context, compute: Compute, operands: Maps, outputs: list) -> None:
     plan, tiling = context.plan, context.tiling
     rings = Rings.of(context)
     helper = context.warp - tiling.warps
 
     with when(helper == 0):
-        for atom, _ in [*(described for loop in operands for described in loop), *outputs]:
-            cpasync.prefetch_descriptor(atom)
+        with cute.arch.elect_one():
+            for tensor_map in itertools.chain(*operands, outputs):
+                prefetch_map(tensor_map)
     with when(helper == 1), cute.arch.elect_one():
         rings.initialize()
         if tiling.split > 1:
@@ -85,11 +86,8 @@ def _run(context: Context, compute: Compute, operands: Descriptions, outputs: li
 
 
 def _multiply(context: Context, compute: Compute, rings: Rings, outputs: list) -> None:
-    def store(box: Box, described: tuple[Any, Any], slot: Value, origin: Position) -> None:
-        cute.copy(described[0], *box.ends(context, described, slot, origin))
-
     boxes = zip(_output_boxes(context.plan).items(), outputs, strict=True)
-    bulk_stores = {key: functools.partial(store, box, described) for (key, box), described in boxes}
+    bulk_stores = {key: functools.partial(box.store, context, map_address(each)) for (key, box), each in boxes}
     multipliers: list[Multiplier] = [Wgmma(context, loop) for loop in context.plan.loops]
     tiling = context.tiling
     kind = SplitTile if tiling.split > 1 else TeamTile if tiling.teams > 1 else StreamTile if tiling.stream_k else Tile

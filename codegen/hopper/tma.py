@@ -1,75 +1,98 @@
 """Bulk copies between a buffer and a swizzled box in shared memory. Loads fill in zeros past the buffer's edges."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cutlass import Int32, Int64, cute
-from cutlass.cute.nvgpu import cpasync, warpgroup
+from cutlass.experimental.cuda import TensorMap, TensorMapL2Promotion, TensorMapSwizzle, create_tensor_map_tiled
 
 from codegen.device import memory
 from codegen.device.context import Arguments, Context, Position
-from codegen.device.control import Value, select
-from codegen.device.memory import LONGEST_LINE
+from codegen.device.control import Value, ptx, select
 from codegen.plan import Plan
 
-_SWIZZLES = {16: "K_INTER", 32: "K_SW32", 64: "K_SW64", 128: "K_SW128"}
+_SWIZZLES = {16: "none", 32: "s32b", 64: "s64b", 128: "s128b"}  # by the bytes of a line
 
 
-def box_tensor(kind: Any, address: Value, lines: int, length: int) -> Any:
-    layout = _box_layout(kind, lines, length)
-    alignment = 8 * min(length * kind.width // 8, LONGEST_LINE)
-    return cute.make_tensor(cute.recast_ptr(memory.pointer(kind, address, alignment), layout.inner, kind), layout.outer)
+def map_address(tensor_map: TensorMap) -> Value:
+    return Int64(tensor_map.get_ptr().toint())
 
 
-def _box_layout(kind: Any, lines: int, length: int) -> Any:
-    swizzle = getattr(warpgroup.SmemLayoutAtomKind, _SWIZZLES[min(length * kind.width // 8, LONGEST_LINE)])
-    return cute.tile_to_shape(warpgroup.make_smem_layout_atom(swizzle, kind), (lines, length), order=(0, 1))
+def prefetch_map(tensor_map: TensorMap) -> None:
+    ptx("prefetch.tensormap [$0];", map_address(tensor_map))
 
 
 class Box(NamedTuple):
-    """`lines` along the axis `across`, each of `length` contiguous elements along the axis `along`."""
+    """Lines along the axis `across`, each of `length` contiguous elements along the axis `along`."""
 
     name: str
     across: str
     along: str
-    lines: int
     length: int
-    sharers: int = 1  # thread blocks that each load a slice for all
 
-    def _units(self, plan: Plan) -> tuple[Any, int]:
-        """The type that is copied, and the log2 of the elements that are packed into one."""
-        size = plan.buffer(self.name).dtype.bytes
-        return memory.UNSIGNED[size or 1], int(size == 0)
-
-    def describe(self, plan: Plan, arguments: Arguments, op: Any, k: Value = None) -> tuple[Any, Any]:
-        """On the host: the copy's atom and its tensor of coordinates."""
-        sizes, (kind, packed) = arguments.sizes, self._units(plan)
+    def describe(self, plan: Plan, arguments: Arguments, lines: Value, k: Value = None) -> TensorMap:
+        """On the host: the map with which TMA copies this many lines at a time."""
+        sizes, dtype, packed = arguments.sizes, plan.buffer(self.name).dtype, self._packed(plan)
         address, strides = arguments.place(plan, self.name)
         extents = {"m": sizes.m, "n": sizes.n, "k": k}
-        shape = [extents[self.across], cute.math.max(extents[self.along] + packed >> packed, Int32(1))]
-        stride = [cute.assume(strides[self.across] >> packed, divby=128 // kind.width), 1]
+        steps = {axis: stride * dtype.bits >> 7 for axis, stride in strides.items()}  # of 16 bytes
+        axes = [(extents[self.across], steps[self.across], lines)]
         if "b" in strides:
             repeats = strides["b"] == 0
-            shape.append(select(repeats, Int32(1), sizes.b))
-            stride.append(cute.assume(select(repeats, Int64(16), strides["b"] >> packed), divby=128 // kind.width))
-        tensor = cute.make_tensor(
-            memory.pointer(kind, address, 16), cute.make_layout(tuple(shape), stride=tuple(stride))
+            axes.append((select(repeats, Int32(1), sizes.b), select(repeats, Int64(1), steps["b"]), 1))
+        counts, distances, taken = zip(*axes, strict=True)
+        return create_tensor_map_tiled(
+            address,
+            memory.UNSIGNED[dtype.bytes or 1],
+            [cute.math.max(extents[self.along] + packed >> packed, Int32(1)), *counts],
+            distances,
+            [self.length >> packed, *taken],
+            swizzle=TensorMapSwizzle[_SWIZZLES[self.length * dtype.bits // 8]],
+            l2_promotion=TensorMapL2Promotion.l2_128b,
         )
-        box = (self.lines, self.length >> packed)
-        atom, coordinates = cpasync.make_tiled_tma_atom(op, tensor, _box_layout(kind, *box), box, self.sharers)
-        return atom, coordinates
 
-    def ends(
-        self, context: Context, described: tuple[Any, Any], address: Value, origin: Position, sharer: Value = 0
-    ) -> tuple[Any, Any]:
-        """In the kernel: this thread block's slice of the box, in shared memory and in the buffer."""
-        atom, coordinates = described
+    def _packed(self, plan: Plan) -> int:
+        """The log2 of the elements that are copied as one."""
+        return int(plan.buffer(self.name).dtype.bytes == 0)
+
+    def _copy(self, context: Context, text: str, tensor_map: Value, origin: Position, *others: Value) -> None:
+        """One lane runs `text`, in which the others are $1, $2, ..."""
         _, strides = context.arguments.place(context.plan, self.name)
+        place = [origin[self.along] >> self._packed(context.plan), origin[self.across]]
         if "b" in strides:
-            coordinates = coordinates[None, None, select(strides["b"] == 0, Int32(0), origin["b"])]
-        kind, packed = self._units(context.plan)
-        moved = cute.domain_offset((origin[self.across], origin[self.along] >> packed), coordinates)
-        outside = cute.local_tile(moved, (self.lines, self.length >> packed), (0, 0))
-        inside = box_tensor(kind, address, self.lines, self.length >> packed)
-        boxes = (cute.group_modes(tensor, 0, 2) for tensor in (inside, outside))
-        inside, outside = cpasync.tma_partition(atom, sharer, cute.make_layout(self.sharers), *boxes)
-        return inside, outside
+            place.append(select(strides["b"] == 0, Int32(0), origin["b"]))
+        box = ", ".join(f"${len(others) + 1 + axis}" for axis in range(len(place)))
+        with cute.arch.elect_one():
+            ptx(
+                text.format(tensor=f"tensor.{len(place)}d", box=f"[$0, {{{box}}}]"),
+                tensor_map,
+                *others,
+                *map(Int32, place),
+            )
+
+    def load(
+        self,
+        context: Context,
+        tensor_map: Value,
+        origin: Position,
+        target: Value,
+        barrier: Value,
+        policy: Value,
+        mask: Value,
+    ) -> None:
+        """With a `mask`, the box arrives in each of those thread blocks of the cluster."""
+        text = "cp.async.bulk.{tensor}.shared::cluster.global.mbarrier::complete_tx::bytes"
+        if mask is None:
+            text, others = text + ".L2::cache_hint [$1], {box}, [$2], $3;", [policy]
+        else:
+            text, others = text + ".multicast::cluster.L2::cache_hint [$1], {box}, [$2], $3, $4;", [mask, policy]
+        self._copy(context, text, tensor_map, origin, target, barrier, *others)
+
+    def prefetch(self, context: Context, tensor_map: Value, origin: Position, policy: Value) -> None:
+        self._copy(
+            context, "cp.async.bulk.prefetch.{tensor}.L2.global.L2::cache_hint {box}, $1;", tensor_map, origin, policy
+        )
+
+    def store(self, context: Context, tensor_map: Value, source: Value, origin: Position) -> None:
+        self._copy(
+            context, "cp.async.bulk.{tensor}.global.shared::cta.bulk_group {box}, [$1];", tensor_map, origin, source
+        )

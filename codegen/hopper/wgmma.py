@@ -6,16 +6,17 @@ import cutlass
 from cutlass import Int64, cute
 from cutlass.cute.nvgpu import tcgen05, warpgroup
 
+from codegen.device import memory
 from codegen.device.atoms import make_op
 from codegen.device.context import Context, quotient
 from codegen.device.operands import operand_registers, widened_rows
 from codegen.device.tile import BlockPart, Multiplier
-from codegen.hopper.tma import box_tensor
 from codegen.plan import LoopPlan
 from mma_support import Atom
 
 _DESCRIPTOR_UNIT = 16  # bytes
 _BUSY_COLS = 96
+_SWIZZLES = {16: "K_INTER", 32: "K_SW32", 64: "K_SW64", 128: "K_SW128"}  # by the bytes of a line
 
 
 class Wgmma(Multiplier):
@@ -46,7 +47,12 @@ class Wgmma(Multiplier):
 
     def _box(self, name: str, lines: int) -> Any:
         kind = getattr(cutlass, self.context.plan.buffer(name).dtype.cutlass_name)
-        return box_tensor(kind, self.context.operand(self.loop, name), lines, int(self.context.plan.step(self.loop)))
+        length = int(self.context.plan.step(self.loop))
+        line_bytes = min(length * kind.width // 8, memory.LONGEST_LINE)
+        atom = warpgroup.make_smem_layout_atom(getattr(warpgroup.SmemLayoutAtomKind, _SWIZZLES[line_bytes]), kind)
+        layout = cute.tile_to_shape(atom, (lines, length), order=(0, 1))
+        start = memory.pointer(kind, self.context.operand(self.loop, name), 8 * line_bytes)
+        return cute.make_tensor(cute.recast_ptr(start, layout.inner, kind), layout.outer)
 
     def _descriptors(self, part: BlockPart, name: str) -> Any:
         """Those of the part's stage. Stepped as 64-bit integers, they take one instruction each instead of two."""

@@ -21,7 +21,7 @@ from unittest import mock
 import numpy as np
 import torch
 
-from codegen import backend, batch, cache, cost, selection
+from codegen import backend, batch, cache, cost, grid, selection
 from codegen.config import Config
 from codegen.plan import Tiling
 from codegen.problem import Problem
@@ -84,7 +84,7 @@ def predictor(races: list[Race]) -> Callable[[cost.Constants], list[np.ndarray]]
         times = np.zeros(starts[-1])
         for (plan, swap, *others), (at, b, m, n, k, *fields) in columns.items():
             tiled = plan._replace(tiling=Tiling(swap, *fields))
-            times[at] = cost.microseconds(tiled, cost.Shape(b, n, (k,), *others), m, constants)
+            times[at] = cost.microseconds(tiled, grid.Shape(b, n, (k,), *others), m, constants)
         return np.split(times, starts[1:-1])
 
     return predict
@@ -118,7 +118,7 @@ class _Memory:
         self._pools: dict[DType | None, torch.Tensor] = {to_dtype(pool.dtype): pool for pool in pools}
         self._pools |= {DType.I4: pools[1], None: torch.empty_like(values)}
         self._used = dict.fromkeys(self._pools, 0)
-        self.workspace = torch.empty(cost.WORKSPACE_BYTES, dtype=torch.uint8, device="cuda")
+        self.workspace = torch.empty(grid.WORKSPACE_BYTES, dtype=torch.uint8, device="cuda")
         self._offsets: dict[tuple[int, int], torch.Tensor] = {}
 
     def addresses(self, problem: Problem) -> Iterator[int]:

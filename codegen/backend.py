@@ -7,8 +7,8 @@ from typing import NamedTuple
 from codegen import selection
 from codegen.analysis import Facts, analyse
 from codegen.config import Config
-from codegen.cost import Shape, cluster_tiles, grid_clusters, streaming_clusters
 from codegen.emit import emit
+from codegen.grid import Shape, grid_of
 from codegen.ir import Program
 from codegen.plan import WARP_ROWS, LoopPlan, Plan, Tiling, round_up
 from codegen.problem import Problem, Target, packed_along
@@ -37,11 +37,8 @@ def best_configs(problem: Problem, count: int) -> list[Config]:
 
 def launchable(problem: Problem, plan: Plan) -> Launchable:
     extents, tiling = problem.extents, plan.tiling
-    sizing = plan, shape_of(problem), extents.m
-    clusters, shared, workspace = int(grid_clusters(*sizing)), 0, 0
-    if tiling.stream_k and (streaming := int(streaming_clusters(*sizing))):
-        clusters, shared = streaming, streaming + int(cluster_tiles(*sizing)) % streaming
-        workspace = (clusters - 1) * tiling.cluster * tiling.warps * plan.handover_bytes()
+    tiles, _, clusters, streams = map(int, grid_of(plan, shape_of(problem), extents.m))
+    shared, workspace = (clusters + tiles % clusters, (clusters - 1) * plan.handover_bytes()) if streams else (0, 0)
     strides = tuple(layout.strides for layout in problem.layouts)
     band, (tiles_m, tiles_n) = _band(problem, plan), (-(-getattr(extents, axis) // tiling.span(axis)) for axis in "mn")
     reciprocals = tuple(map(reciprocal, (band * tiles_n, band, tiles_m % band or band)))

@@ -1,6 +1,9 @@
 """How a program is laid onto the GPU. None of it changes what the program computes."""
 
+from numbers import Integral
 from typing import NamedTuple
+
+_LARGEST = 1024  # of any field; what is below it and still too large is refused with the reason
 
 
 class Config(NamedTuple):
@@ -31,3 +34,14 @@ class Config(NamedTuple):
     stages: int | None = None
     depth: int | None = None
     stream_k: bool | None = None
+
+
+def check_config(config: object) -> None:
+    if not isinstance(config, Config):
+        raise TypeError(f"config must be a cute_fp8.Config, not {type(config).__name__}")
+    for field, value in config._asdict().items():
+        if field in ("swap", "stream_k"):
+            if value not in (None, False, True):
+                raise ValueError(f"config.{field} is {value!r}, but must be True, False or None")
+        elif not (value is None or (isinstance(value, Integral) and 1 <= int(value) <= _LARGEST)):
+            raise ValueError(f"config.{field} is {value!r}, but must be None or a whole number from 1 to {_LARGEST}")

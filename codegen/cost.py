@@ -9,17 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from codegen.grid import Shape, ceil, grid_of
 from codegen.plan import LoopPlan, Number, Plan, round_up
-
-
-class Shape(NamedTuple):
-    """A problem's sizes other than M."""
-
-    b: int
-    n: int
-    k: tuple[int, ...]
-    sm_count: int
-    epilogue_nodes: int
 
 
 class Constants(NamedTuple):
@@ -68,8 +59,8 @@ class Constants(NamedTuple):
     refill: float = 1500  # saved by each further wave of blocks that stay, whose stages fill during the epilogue
     cluster_cost: float = 42.3
     half_cost: float = 11.1  # of sharing multiprocessors
-    doubled_rows: float = 0.281  # and the more often, the more tiles there are along M
     doubled_up: float = 0.165  # two blocks that fit one multiprocessor may get it, though another is idle
+    doubled_rows: float = 0.281  # more, each time that the tiles along M double
     last_epilogue: float = 0.807  # of teams, which nothing hides
     handover: float = 0.0996  # for each byte of sums that stream-K hands on
     out_of_step: float = 0.105  # of a wave at K = 16384, lost as its clusters share less of what L2 holds
@@ -89,54 +80,13 @@ class Constants(NamedTuple):
 
 
 H100 = Constants()
-WORKSPACE_BYTES = 16 << 20
-_LEAST_SAVING = 0.125  # of a wave; to hand tiles on costs about that
-_LONGEST_STREAM = 1 << 20  # of K, so that all clusters' steps can be counted in 32 bits
 _MEGAHERTZ = 1650  # under load
-
-
-def _ceil(top: Number, bottom: Number) -> Number:
-    return np.ceil(top / bottom)
 
 
 def _slowest(sharpness: float, *times: Number) -> Number:
     """A soft maximum: units that are nearly as busy as the busiest get in its way."""
     longest = functools.reduce(np.maximum, times)
     return longest * sum(np.float32(time / longest) ** np.float32(sharpness) for time in times) ** (1 / sharpness)
-
-
-def _room(plan: Plan, shape: Shape) -> Number:
-    """How many clusters fit, one block to a multiprocessor. A large one must fit in a group of about 16 of those."""
-    size = round_up(plan.tiling.cluster, np.minimum(plan.tiling.cluster, 2))  # they come in pairs
-    return np.maximum(np.where(size > 2, (shape.sm_count - 12) * (16 // size) // 16, shape.sm_count // size), 1)
-
-
-def cluster_tiles(plan: Plan, shape: Shape, m: Number) -> Number:
-    """How many times some cluster has to compute. With groups it is an estimate."""
-    span = plan.tiling.span("m")
-    if plan.offsets:
-        groups = np.minimum(shape.b, m)
-        along_m = groups * (_ceil(m, groups * span) + np.maximum(m / (groups * span) + 0.5, 1)) / 2
-    else:
-        along_m = shape.b * _ceil(m, span)
-    return along_m * _ceil(shape.n, plan.tiling.span("n"))
-
-
-def streaming_clusters(plan: Plan, shape: Shape, m: Number) -> Number:
-    """How many share the work by stream-K, or 0. All but the last need a place in the workspace."""
-    tiling, tiles, room = plan.tiling, cluster_tiles(plan, shape, m), _room(plan, shape)
-    clusters = np.minimum(room, (WORKSPACE_BYTES - 1) // (tiling.cluster * tiling.warps * plan.handover_bytes()) + 1)
-    uneven = _ceil(tiles, room) > tiles / clusters + _LEAST_SAVING
-    k = sum(shape.k)
-    return clusters * tiling.stream_k * ((tiles > room) & uneven & (k > 0) & (k <= _LONGEST_STREAM))
-
-
-def grid_clusters(plan: Plan, shape: Shape, m: Number) -> Number:
-    """Without stream-K: a cluster for each tile, or else the fewest that need no more waves than a full GPU would."""
-    tiling, tiles, room = plan.tiling, cluster_tiles(plan, shape, m), _room(plan, shape)
-    if plan.offsets:
-        return room * tiling.blocks_per_sm
-    return np.where(tiling.one_tile_each, tiles, _ceil(tiles, _ceil(tiles, room)))
 
 
 class _Step(NamedTuple):
@@ -216,27 +166,23 @@ def _reading(plan: Plan, shape: Shape, m: Number, c: Constants) -> Number:
 
 def microseconds(plan: Plan, shape: Shape, m: Number, c: Constants = H100) -> Number:
     tiling, epilogue = plan.tiling, _epilogue(plan, shape, c)
-    tiles, room = cluster_tiles(plan, shape, m), _room(plan, shape)
+    tiles, room, launched, streams = grid_of(plan, shape, m)
     steps = [
-        (_ceil(_ceil(k, plan.step(loop)), tiling.split), _step(plan, loop, c))
+        (ceil(ceil(k, plan.step(loop)), tiling.split), _step(plan, loop, c))
         for loop, k in zip(plan.loops, shape.k, strict=True)
     ]
-
-    doubled = (tiling.blocks_per_sm - 1) * (c.doubled_up + c.doubled_rows * np.log2(_ceil(m, tiling.extent("m"))))
+    doubled = (tiling.blocks_per_sm - 1) * (c.doubled_up + c.doubled_rows * np.log2(ceil(m, tiling.extent("m"))))
 
     def wave(clusters: Number) -> Number:
-        neighbours = np.maximum(_ceil(clusters, room), 1) + doubled
+        neighbours = ceil(clusters, room) + doubled
         loops = sum(
             count * _slowest(c.wave_sharpness, own, shared * neighbours, from_l2 * clusters * tiling.cluster)
             for count, (own, shared, from_l2) in steps
         )
         return np.where(tiling.teams > 1, np.maximum(loops, (loops + epilogue) / 2), loops + epilogue)
 
-    slots = room * tiling.blocks_per_sm
-    earlier = _ceil(tiles, slots) - 1
-    slots, streaming = np.minimum(slots, grid_clusters(plan, shape, m)), streaming_clusters(plan, shape, m)
-    slots = np.where(streaming, streaming, slots)
-    earlier = np.where(streaming, tiles / slots - 1, earlier)
+    slots = np.minimum(room * tiling.blocks_per_sm, launched)
+    earlier = np.where(streams, tiles / slots, ceil(tiles, slots)) - 1
     rest = np.maximum(tiles - earlier * slots, 1)
     last, reading = wave(rest), _reading(plan, shape, m, c) * (1 + c.crowded * (np.minimum(tiles, slots) > room))
     # The share of the next such kernel that finds room beside this one, and fills its stages early.
@@ -245,7 +191,7 @@ def microseconds(plan: Plan, shape: Shape, m: Number, c: Constants = H100) -> Nu
 
     compute = earlier * wave(slots) + last + (tiling.teams > 1) * epilogue * c.last_epilogue
     handing_on = c.handover * plan.sum_bytes() * tiling.warps + c.out_of_step * last * sum(shape.k) / 16384
-    compute = compute + (streaming > 0) * handing_on + tiling.stream_k * c.stream_code * (earlier + 2)
+    compute = compute + streams * handing_on + tiling.stream_k * c.stream_code * (earlier + 2)
     compute = compute + c.power * tiles * tiling.cluster * sum(count * step.from_l2 for count, step in steps)
     compute = compute + np.where(tiling.one_tile_each, c.relaunch * earlier, -c.refill * np.minimum(earlier, 1))
     compute = compute + c.launch * (1 - overlap) + c.cluster_cost * (tiling.cluster > 1)

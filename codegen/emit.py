@@ -183,15 +183,11 @@ def emit(program: Program, facts: Facts, plan: Plan) -> str:
 
     addresses = [f"{buffer.name}_address" for buffer in program.buffers]
     numbers = {f"{scalar.name}_value": scalar.dtype.cutlass_name for scalar in program.scalars}
-    parameters = {
-        "sizes": "Int64",
-        **dict.fromkeys(addresses, "Int64"),
-        **numbers,
-        "workspace": "Int64",
-        "early": "Int32",
-    }
+    last = {"workspace": "Int64", "early": "Int32"}
+    parameters = {"sizes": "Int64", **dict.fromkeys(addresses, "Int64"), **numbers, **last}
     signature = ", ".join(f"{name}: {kind}" for name, kind in parameters.items())
-    call = f"launch(PLAN, compute, sizes, [{', '.join(addresses)}], [{', '.join(numbers)}], workspace, early, stream=stream)"
+    given = f"sizes, [{', '.join(addresses)}], [{', '.join(numbers)}], {', '.join(last)}"
+    call = f"launch(PLAN, compute, {given}, stream=stream)"
     sections = [
         [_HEADER.format(name=plan.name, arch=plan.arch, family=plan.family), *_plan(plan)],
         _indented("def compute(tile):", compute),

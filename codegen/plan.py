@@ -35,9 +35,9 @@ class Tiling(NamedTuple):
     col_passes: Number  # the columns are multiplied in this many parts, which share one scratch accumulator
     cluster_rows: Number
     cluster_cols: Number
+    depth: Number  # with 2, a stage holds twice as much K, which halves what narrow tiles spend on barriers
     split: Number
     blocks_per_sm: Number
-    depth: Number  # with 2, a stage holds twice as much K, which halves what narrow tiles spend on barriers
     teams: Number  # with 2, the warpgroups take whole tiles in turns, and one multiplies while the other stores
     stream_k: Number  # with 1, clusters share the last waves' work evenly, by handing tiles on in the middle of K
     stages: Number = 0
@@ -150,7 +150,8 @@ class Plan(NamedTuple):
         return sum(loop.held for loop in self.loops) * self.tiling.accumulator_registers // 4 * QUAD_BYTES
 
     def handover_bytes(self) -> Number:
-        return MARK_BYTES + self.sum_bytes()
+        """Of the workspace of stream-K, for each cluster."""
+        return self.tiling.cluster * self.tiling.warps * (MARK_BYTES + self.sum_bytes())
 
     def buffer(self, name: str) -> Buffer:
         return next(buffer for buffer in self.buffers if buffer.name == name)

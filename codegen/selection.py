@@ -10,15 +10,18 @@ from typing import NamedTuple
 import numpy as np
 
 from codegen.config import Config
-from codegen.cost import Shape, microseconds
+from codegen.cost import microseconds
+from codegen.grid import Shape
 from codegen.plan import Plan, Tiling
 from codegen.tilings import legal_tilings, pick, promising
 from mma_support import BackendUnsupported
 
 PORTFOLIO = 12
 # The M that a portfolio is chosen for: powers of two, which are the commonest, count for more.
-_LADDER = np.array([*(1 << power for power in range(3, 15)), 48, 96, 160, 192, 320, 384, 640, 768, 1280, 1536, 3072])
-_LADDER_WEIGHTS = np.where(_LADDER & (_LADDER - 1), 1.0, 2.0)
+_LADDER = np.concatenate([1 << np.arange(3, 15), np.geomspace(20, 7000, 52).astype(int)])
+_LADDER_WEIGHTS = np.where(_LADDER & (_LADDER - 1), 1.0, 4.0)
+_AVERSION = 15  # to large losses: one of 1/15 counts double
+_WORST_LOSS = 0.5  # no tiling gets credit for being less bad than this
 
 
 class Request(NamedTuple):
@@ -58,18 +61,17 @@ def _keep(candidates: list[Tiling], positions: list[int]) -> list[Tiling]:
 
 @functools.lru_cache(maxsize=1024)
 def _portfolio(request: Request) -> list[Tiling]:
-    """Greedily, the tilings that most shorten the geometric mean of the ladder's times."""
+    """The tilings that lose least against the best at each M of the ladder: chosen greedily, then each chosen anew."""
     candidates = _candidates(request.plan, request.config, request.upcast_axis, request.can_split)
-    times = np.log(_times(request, candidates, _LADDER))
-    best = times.min(axis=1, keepdims=True) + 0.5  # no tiling gets credit for being less bad than this
+    times = _times(request, candidates, _LADDER)
+    losses = np.minimum(np.log(times / times.min(axis=1, keepdims=True)), _WORST_LOSS)
+    losses += _AVERSION * losses**2
     chosen: list[int] = []
-    while len(chosen) < PORTFOLIO:
-        gains = _LADDER_WEIGHTS @ np.maximum(best - times, 0)
-        if gains.max() < 0.01:
-            break
-        chosen.append(int(gains.argmax()))
-        best = np.minimum(best, times[:, chosen[-1:]])
-    return _keep(candidates, chosen)
+    for _ in range(2 * PORTFOLIO):
+        chosen = chosen[1 - PORTFOLIO :]
+        least = losses[:, chosen].min(axis=1, keepdims=True, initial=np.inf)
+        chosen.append(int((_LADDER_WEIGHTS @ np.minimum(least, losses)).argmin()))
+    return _keep(candidates, sorted(set(chosen)))
 
 
 def _fastest(request: Request, candidates: list[Tiling], m: int, count: int) -> list[Tiling]:

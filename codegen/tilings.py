@@ -2,13 +2,12 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from functools import partial
 
 import numpy as np
 
 from codegen.config import Config
 from codegen.plan import GATHERING_WARPS, MAX_STAGES, WARP_ROWS, WARPGROUP_ROWS, Number, Plan, Tiling, shared_memory
-from mma_support.architectures import architecture
+from mma_support import BackendUnsupported, architecture
 
 Rules = Iterator[tuple[Number, str]]  # what must hold of a tiling, and what to say if it holds of none
 
@@ -35,14 +34,14 @@ def _grid(config: Config, swap: bool) -> Tiling:
         _choices(zip(_COLS), cols),
         _choices(zip((1, 2)), None),
         _choices(_CLUSTERS, across, along),
-        _choices(_SCHEDULES, config.split_k, config.blocks_per_sm, config.teams, config.stream_k),
         _choices(zip((1, 2)), config.depth),
+        _choices(_SCHEDULES, config.split_k, config.blocks_per_sm, config.teams, config.stream_k),
     )
     picks = np.indices([len(choice) for choice in choices]).reshape(len(choices), -1)
-    rows, groups, cols, *others, teams, stream_k, depth = itertools.chain(
+    rows, groups, cols, *others = itertools.chain(
         *(np.array(choice)[pick].T for choice, pick in zip(choices, picks, strict=True))
     )
-    return Tiling(swap, rows, cols, groups, *others, depth, teams, stream_k)
+    return Tiling(swap, rows, cols, groups, *others)
 
 
 def _with_buffers(plan: Plan, config: Config) -> Tiling:
@@ -154,16 +153,22 @@ def promising(plan: Plan) -> Number:
 def legal_tilings(plan: Plan, config: Config, swap: bool, upcast_axis: str | None, can_split: bool) -> Tiling | str:
     """The legal tilings that agree with the config, as arrays, or the reason that there is none."""
     plan = plan._replace(tiling=_grid(config, swap))
-    for rules in (partial(_shape_rules, upcast_axis=upcast_axis, can_split=can_split), _register_rules, _memory_rules):
-        if rules is _memory_rules:  # the dearest, so they get the fewest tilings
-            plan = plan._replace(tiling=_with_buffers(plan, config))
-        legal = np.ones(len(plan.tiling.rows), dtype=bool)
-        for holds, reason in rules(plan):
-            legal &= holds
-            if not legal.any():
-                return reason
-        plan = plan._replace(tiling=pick(plan.tiling, legal))
-    return plan.tiling
+    try:  # the dearer rules come later, and so get fewer tilings
+        plan = _obeying(plan, _shape_rules(plan, upcast_axis, can_split))
+        plan = _obeying(plan, _register_rules(plan))
+        plan = plan._replace(tiling=_with_buffers(plan, config))
+        return _obeying(plan, _memory_rules(plan)).tiling
+    except BackendUnsupported as error:
+        return str(error)
+
+
+def _obeying(plan: Plan, rules: Rules) -> Plan:
+    legal = np.ones(len(plan.tiling.rows), dtype=bool)
+    for holds, reason in rules:
+        legal &= holds
+        if not legal.any():
+            raise BackendUnsupported(reason)
+    return plan._replace(tiling=pick(plan.tiling, legal))
 
 
 def pick(tilings: Tiling, which: Number) -> Tiling:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from codegen.config import Config
+from codegen.config import check_config
 from cute_fp8.conversion import require_tensor
 from cute_fp8.dtypes import INT4, to_dtype
 from cute_fp8.kernels import ACTIVATIONS
@@ -122,8 +122,8 @@ def check_single_scale(name: str, scale: Any, device: torch.device) -> None:
 def check_options(activation: Any, config: Any = None) -> None:
     if not (activation is None or (isinstance(activation, str) and activation in ACTIVATIONS)):
         raise ValueError(f"activation is {activation!r}, but must be one of {list(ACTIVATIONS)}")
-    if not (config is None or isinstance(config, Config)):
-        raise TypeError(f"config must be a cute_fp8.Config, not {type(config).__name__}")
+    if config is not None:
+        check_config(config)
 
 
 def output_dtype(

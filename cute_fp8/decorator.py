@@ -10,7 +10,7 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 
 from codegen.backend import Launchable
-from codegen.config import Config
+from codegen.config import Config, check_config
 from codegen.problem import Problem, Target
 from cute_fp8 import devices
 from cute_fp8.launch.binding import MISS, Binding, Options
@@ -31,8 +31,7 @@ class Kernel:
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
         if options.backend not in _BACKENDS:
             raise BackendUnsupported(f"there is no back end {options.backend!r}; the back ends are {_BACKENDS}")
-        if not isinstance(options.config, Config):
-            raise TypeError(f"config must be a cute_fp8.Config, not {type(options.config).__name__}")
+        check_config(options.config)
         functools.update_wrapper(self, function)
         self.function, self.options = function, options
         self._launchers: dict[Any, tuple[Callable[..., Any], ...]] = {}

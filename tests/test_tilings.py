@@ -56,6 +56,14 @@ def test_an_impossible_config_is_refused_with_the_reason(config, arch, reason):
         plan_of(512, 512, 512, arch, config=config)
 
 
+@pytest.mark.parametrize("field", [{"tile_m": 0}, {"split_k": -1}, {"tile_n": 64.5}, {"depth": "2"}, {"stream_k": 3}])
+def test_a_config_of_nonsense_is_refused_by_name(field):
+    with pytest.raises(ValueError, match=f"config.{next(iter(field))} is"):
+        plan_of(512, 512, 512, config=cf.Config(**field))
+    with pytest.raises(ValueError, match=f"config.{next(iter(field))} is"):
+        cf.kernel(backend="cute", config=cf.Config(**field))(plan_of)
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(settings.family() == "warp", reason="the warp family has few of these tilings")
 @pytest.mark.parametrize("name", [name for name, recipe in stress_cases.VARIANTS.items() if recipe.form == "matrix"])

@@ -32,11 +32,11 @@ class Work(NamedTuple):
 
 
 def _band_order(context: Context, index: Value, tiles_m: Value, tiles_n: Value) -> tuple[Value, Value]:
-    """The tile with this number, when bands along M are each swept along N. The host cannot know a group's last band."""
+    """The tile with this number, when bands along M are each swept along N."""
     band, (of_tiles, of_band, of_last) = context.sizes.band, context.sizes.reciprocals
     start = quotient(index, band * tiles_n, of_tiles) * band
     height = cute.math.min(band, tiles_m - start)
-    of_height = None if context.plan.offsets else select(height == band, of_band, of_last)
+    of_height = None if context.plan.offsets else select(height == band, of_band, of_last)  # groups vary
     n, m = divide(index - start * tiles_n, height, of_height)
     return start + m, n
 

@@ -53,10 +53,9 @@ def _run(context: Context, compute: Compute, operands: Maps, outputs: list) -> N
     rings = Rings.of(context)
     helper = context.warp - tiling.warps
 
-    with when(helper == 0):
-        with cute.arch.elect_one():
-            for tensor_map in itertools.chain(*operands, outputs):
-                prefetch_map(tensor_map)
+    with when(helper == 0), cute.arch.elect_one():
+        for tensor_map in itertools.chain(*operands, outputs):
+            prefetch_map(tensor_map)
     with when(helper == 1), cute.arch.elect_one():
         rings.initialize()
         if tiling.split > 1:

@@ -30,7 +30,7 @@ class StreamTile(Tile):
         """The addresses of the mark and of this thread's first sums, among those that a cluster hands on."""
         context, tiling = self.context, self.context.tiling
         warp = (cluster * tiling.cluster + context.rank) * tiling.warps + context.warp
-        mark = context.arguments.workspace + Int64(warp * int(context.plan.handover_bytes()))
+        mark = context.arguments.workspace + Int64(warp * (MARK_BYTES + context.plan.sum_bytes()))
         return mark, mark + Int64(fresh_lane() * 16) + MARK_BYTES
 
     def blocks(self, position: int) -> Iterator[Block]:

@@ -17,73 +17,71 @@ class Constants(NamedTuple):
     """Times are in cycles, and rates in bytes a cycle."""
 
     # A step
-    sm_rate: float = 149  # into one multiprocessor
-    l2_rate: float = 13000
-    shared_rate: float = 127  # from shared memory to the tensor cores
-    load_latency: float = 1690
-    dot_latency: float = 86.9  # from starting a dot until its sums can be read, beyond the tensor cores' own time
-    barrier: float = 3.84
-    add: float = 1.21  # for each sum that is promoted
-    scale: float = 0.262  # more, if it is scaled too
-    column_scale: float = 7.87  # for each different scale among a thread's columns
-    scale_latency: float = 6.36
-    widen: float = 1.62  # for each position of K
-    fold: float = 0.454  # the share more, if scales are multiplied in
-    widen_latency: float = 82.5
-    issue: float = 1.48  # how long that arithmetic occupies the multiprocessor, for each cycle of its own
-    stall: float = 0.093  # the share of it and of the waits in which the tensor cores idle, with one warpgroup
-    few_stages: float = 0.108  # the slowing of a step, times the stages
-    load: float = 186  # the loader's own time
-    multicast: float = 171
+    sm_rate: float = 90.3  # into one multiprocessor
+    l2_rate: float = 7570
+    shared_rate: float = 132  # from shared memory to the tensor cores
+    load_latency: float = 1650
+    dot_latency: float = 159  # from starting a dot until its sums can be read, beyond the tensor cores' own time
+    add: float = 0.418  # for each sum that is promoted
+    scale: float = 0.146  # more, if it is scaled too
+    column_scale: float = 3.35  # for each different scale among a thread's columns
+    widen: float = 0.784  # for each position of K
+    fold: float = 0.271  # the share more, if scales are multiplied in
+    widen_latency: float = 365
+    issue: float = 3.81  # how long that arithmetic occupies the multiprocessor, for each cycle of its own
+    stall: float = 0.0911  # the share of a step for which the tensor cores then idle, without a third warpgroup
+    coupling: float = 0.00673  # and for which a cluster's blocks wait for each other
+    few_stages: float = 0.184  # the slowing of a step, times the stages
+    load: float = 190  # the loader's own time
+    multicast: float = 254
     gather: float = 3.91  # for each narrow scale
     gather_word: float = 0.35  # or for each word of them
     warp_step: float = 200
     warp_product: float = 0.00095
     warp_widen: float = 2.06
-    step_sharpness: float = 3.34
+    step_sharpness: float = 2.83
     # A tile
-    epilogue: float = 1120
-    epilogue_element: float = 25.6
-    lone_epilogue: float = 0.0888  # the share that one warpgroup adds, as nothing hides its latency
-    epilogue_node: float = 0.923
-    narrow_store: float = 5.13  # for each element, where the stores' lines are short
-    across_warps: float = 45.8  # for each element, in a reduction along the rows
-    exchange_element: float = 58.1
-    exchange_block: float = 38.4
+    epilogue: float = 599
+    epilogue_element: float = 22.2
+    epilogue_node: float = 0.261
+    narrow_store: float = 10.8  # for each element, where the stores' lines are short
+    across_warps: float = 43.5  # for each element, in a reduction along the rows
+    exchange: float = 21.6
+    exchange_warp: float = 0.00525  # for each byte of sums that one warp receives
+    exchange_block: float = 0.0871  # and that its thread block does
     # A kernel
-    wave_sharpness: float = 4.64
-    vector_latency: float = 439  # until the scales of the first eight steps have arrived
-    launch: float = 2540  # if the previous kernel leaves no room to start early
-    head_start: float = 0.0183  # of the steps that are loaded early, the share that is saved
-    relaunch: float = 1870  # for each further wave of new thread blocks
-    refill: float = 1500  # saved by each further wave of blocks that stay, whose stages fill during the epilogue
-    cluster_cost: float = 42.3
-    half_cost: float = 11.1  # of sharing multiprocessors
-    doubled_up: float = 0.165  # two blocks that fit one multiprocessor may get it, though another is idle
-    doubled_rows: float = 0.281  # more, each time that the tiles along M double
-    last_epilogue: float = 0.807  # of teams, which nothing hides
-    handover: float = 0.0996  # for each byte of sums that stream-K hands on
-    out_of_step: float = 0.105  # of a wave at K = 16384, lost as its clusters share less of what L2 holds
-    stream_code: float = 585  # for each wave, even if nothing is handed on
-    power: float = 0.107  # the clock slows as a long kernel moves more bytes for each product
-    two_streams: float = 0.0549  # of the time in memory, lost by a cluster along N, which waits for two weights
-    unshared: float = 0.0698  # and by neighbours along M that each ask for the same one
-    dram_rate: float = 1820
-    short_lines: float = 0.0254  # more time in memory, if lines are read 128 bytes at a time
-    crowded: float = 0.037  # or if thread blocks share multiprocessors
-    memory_gap: float = 198  # for which memory idles between kernels
-    exposed_epilogue: float = 0.125  # the share of an epilogue that adds to this
-    overlapped_gap: float = 1470
-    enough_overlap: float = 1.19
-    tail: float = 0.112  # of a last, partial wave, in which memory idles
-    total_sharpness: float = 2.74
+    wave_sharpness: float = 8.64
+    vector_latency: float = 1050  # until the scales of the first eight steps have arrived
+    launch: float = 1960  # if the previous kernel leaves no room to start early
+    relaunch: float = 1630  # for each further wave of new thread blocks
+    refill: float = 1250  # saved by each further wave of blocks that stay, whose stages fill during the epilogue
+    doubled_up: float = 0.29  # two blocks that fit one multiprocessor may get it, though another is idle
+    doubled_rows: float = 0.0306  # more, each time that the tiles along M double
+    last_epilogue: float = 0.826  # of teams, which nothing hides
+    handover: float = 0.0715  # for each byte of sums that stream-K hands on
+    out_of_step: float = 0.172  # of a wave at K = 16384, lost as its clusters share less of what L2 holds
+    stream_code: float = 683  # for each wave, even if nothing is handed on
+    power: float = 0.0111  # the clock slows as a long kernel moves more bytes for each product
+    two_streams: float = 0.0564  # of the time in memory, lost by a cluster along N, which waits for two weights
+    unshared: float = 0.0486  # and by neighbours along M that each ask for the same one
+    unshared_split: float = 0.134  # more if K is split, each time that those neighbours double
+    few_readers: float = 0.0372  # and by a kernel that starts late, over the share of multiprocessors that it uses
+    dram_rate: float = 1840
+    crowded: float = 0.0872  # or if thread blocks share multiprocessors
+    memory_gap: float = 43.9  # for which memory idles between kernels
+    exposed_epilogue: float = 0.642  # the share of an epilogue that adds to this
+    overlapped_gap: float = 2060  # the same, if the next kernel starts early
+    enough_overlap: float = 1.12
+    tail: float = 0.05  # of a last, partial wave, in which memory idles
+    total_sharpness: float = 3.53
+    apart_sharpness: float = 4.67  # if the next kernel loads on other multiprocessors while this one multiplies
 
 
 H100 = Constants()
 _MEGAHERTZ = 1650  # under load
 
 
-def _slowest(sharpness: float, *times: Number) -> Number:
+def _slowest(sharpness: Number, *times: Number) -> Number:
     """A soft maximum: units that are nearly as busy as the busiest get in its way."""
     longest = functools.reduce(np.maximum, times)
     return longest * sum(np.float32(time / longest) ** np.float32(sharpness) for time in times) ** (1 / sharpness)
@@ -112,15 +110,14 @@ def _step(plan: Plan, loop: LoopPlan, c: Constants) -> _Step:
         tensor = c.warp_step + c.warp_product * tiling.rows * tiling.cols * step * len(loop.dots)
         reads = rows * tiling.col_passes + cols * tiling.warps * (1 if loop.in_place else tiling.row_passes)
         arithmetic = c.warp_widen * reads / 128 / tiling.warpgroups
-    waits = c.widen_latency * widens + c.barrier
+    waits = c.widen_latency * widens
     if not loop.in_place:
         updates = len(loop.dots) * step // plan.block(loop)
         shapes = map(plan.vector_shape, loop.vectors)
         scales = sum(np.minimum(count, tiling.cols // 4) for axis, _, count in shapes if axis == tiling.col_axis)
         each = (c.add + c.scale * bool(loop.vectors)) * tiling.cols / 2 + c.column_scale * scales
         arithmetic = arithmetic + updates * each * tiling.row_passes
-        latency = c.dot_latency + c.scale_latency * bool(loop.vectors)
-        waits = waits + updates * tiling.row_passes * tiling.col_passes * latency
+        waits = waits + updates * tiling.row_passes * tiling.col_passes * c.dot_latency
     chain = tensor / tiling.warpgroups * tiling.teams + arithmetic + waits
     loading = c.load + c.multicast * (tiling.multicast > 1)
     # Narrow scales are gathered one by one, unless a step has a whole word of them.
@@ -135,9 +132,9 @@ def _step(plan: Plan, loop: LoopPlan, c: Constants) -> _Step:
         gathering,
         c.load_latency / (tiling.stages - (loop.in_place and not widens) + 0.01),
     )
-    tensor = (
-        tensor * (1 + c.few_stages / (tiling.stages + 0.01)) + c.stall * (arithmetic + waits) / tiling.warpgroups**2
-    )
+    stalls = (tiling.warpgroups < 3) * (not loop.in_place) / max(len(loop.dots), 1)
+    coupled = (tiling.multicast > 1) * (not widens)
+    tensor = tensor * (1 + c.few_stages / tiling.stages + c.stall * stalls + c.coupling * coupled)
     busy = tensor, c.issue * arithmetic * tiling.warpgroups, (rows + cols) / c.sm_rate, reads / c.shared_rate
     return _Step(
         own, _slowest(c.step_sharpness, *busy), (rows / tiling.cluster_cols + cols / tiling.cluster_rows) / c.l2_rate
@@ -147,10 +144,10 @@ def _step(plan: Plan, loop: LoopPlan, c: Constants) -> _Step:
 def _epilogue(plan: Plan, shape: Shape, c: Constants) -> Number:
     tiling = plan.tiling
     elements = tiling.accumulator_registers * tiling.warpgroups / tiling.teams / 2
-    elements = elements * (1 + c.lone_epilogue * (tiling.warpgroups == 1))
     each = c.epilogue_element + c.epilogue_node * shape.epilogue_nodes + c.narrow_store * tiling.swap
     each += c.across_warps * plan.reduces_across_warps
-    exchange = elements * c.exchange_element + tiling.split * c.exchange_block
+    received = (tiling.split - 1) * plan.sum_bytes()
+    exchange = c.exchange + received * (c.exchange_warp + c.exchange_block * ceil(tiling.warps, tiling.split))
     return c.epilogue + elements * each + (tiling.split > 1) * exchange
 
 
@@ -160,7 +157,7 @@ def _reading(plan: Plan, shape: Shape, m: Number, c: Constants) -> Number:
     for loop, k in zip(plan.loops, shape.k, strict=True):
         for name, axis in plan.operands(loop).items():
             size = plan.buffer(name).dtype.bits / 8
-            time = time + lines[axis] * k * size / c.dram_rate * (1 + c.short_lines * 128 / (plan.step(loop) * size))
+            time = time + lines[axis] * k * size / c.dram_rate
     return time
 
 
@@ -171,10 +168,11 @@ def microseconds(plan: Plan, shape: Shape, m: Number, c: Constants = H100) -> Nu
         (ceil(ceil(k, plan.step(loop)), tiling.split), _step(plan, loop, c))
         for loop, k in zip(plan.loops, shape.k, strict=True)
     ]
-    doubled = (tiling.blocks_per_sm - 1) * (c.doubled_up + c.doubled_rows * np.log2(ceil(m, tiling.extent("m"))))
+    doublings = np.log2(ceil(m, tiling.extent("m")))
+    doubled_up = (tiling.blocks_per_sm - 1) * (c.doubled_up + c.doubled_rows * doublings)
 
     def wave(clusters: Number) -> Number:
-        neighbours = ceil(clusters, room) + doubled
+        neighbours = ceil(clusters, room) + doubled_up
         loops = sum(
             count * _slowest(c.wave_sharpness, own, shared * neighbours, from_l2 * clusters * tiling.cluster)
             for count, (own, shared, from_l2) in steps
@@ -183,23 +181,24 @@ def microseconds(plan: Plan, shape: Shape, m: Number, c: Constants = H100) -> Nu
 
     slots = np.minimum(room * tiling.blocks_per_sm, launched)
     earlier = np.where(streams, tiles / slots, ceil(tiles, slots)) - 1
-    rest = np.maximum(tiles - earlier * slots, 1)
-    last, reading = wave(rest), _reading(plan, shape, m, c) * (1 + c.crowded * (np.minimum(tiles, slots) > room))
+    rest, running = np.maximum(tiles - earlier * slots, 1), np.minimum(tiles, slots)
+    last, reading = wave(rest), _reading(plan, shape, m, c) * (1 + c.crowded * (running > room))
     # The share of the next such kernel that finds room beside this one, and fills its stages early.
-    overlap = np.minimum(room * tiling.blocks_per_sm / np.minimum(tiles, slots) - 1, 1)
-    filled = sum(np.minimum(count, tiling.stages) * step.shared for count, step in steps[:1])
+    overlap = np.minimum(room * tiling.blocks_per_sm / running - 1, 1)
 
     compute = earlier * wave(slots) + last + (tiling.teams > 1) * epilogue * c.last_epilogue
+    compute += c.power * tiles * tiling.cluster * sum(count * step.from_l2 for count, step in steps)
+    compute += np.where(tiling.one_tile_each, c.relaunch * earlier, -c.refill * np.minimum(earlier, 1))
+    compute += c.launch * (1 - overlap) + c.vector_latency * plan.stages_vectors * tiling.stages * tiling.depth / 8
     handing_on = c.handover * plan.sum_bytes() * tiling.warps + c.out_of_step * last * sum(shape.k) / 16384
-    compute = compute + streams * handing_on + tiling.stream_k * c.stream_code * (earlier + 2)
-    compute = compute + c.power * tiles * tiling.cluster * sum(count * step.from_l2 for count, step in steps)
-    compute = compute + np.where(tiling.one_tile_each, c.relaunch * earlier, -c.refill * np.minimum(earlier, 1))
-    compute = compute + c.launch * (1 - overlap) + c.cluster_cost * (tiling.cluster > 1)
-    compute = compute + c.vector_latency * plan.stages_vectors * tiling.stages * tiling.depth / 8
-    compute = compute + c.half_cost * (tiling.blocks_per_sm > 1) - c.head_start * overlap * filled
+    compute += streams * handing_on + tiling.stream_k * c.stream_code * (earlier + 2)
+
     shares = {axis: tiling.span(axis) > tiling.extent(axis) for axis in "mn"}
-    compute = compute + reading * (c.two_streams * shares["n"] + c.unshared * ~shares["m"] * (m > tiling.extent("m")))
+    waiting = c.two_streams * shares["n"] + c.unshared * ~shares["m"] * (doublings > 0)
+    waiting += c.unshared_split * (tiling.split > 1) * doublings
+    waiting += c.few_readers * (overlap < 1) * np.maximum(shape.sm_count / (running * tiling.cluster), 1)
     idle = c.tail * np.maximum(last - epilogue - reading * rest / tiles, 0) * (earlier > 0) * tiling.one_tile_each
     gap = c.memory_gap + epilogue * c.exposed_epilogue
     gap = gap + (c.overlapped_gap - gap) * np.minimum(overlap * c.enough_overlap, 1)
-    return _slowest(c.total_sharpness, compute, reading + gap + idle) / _MEGAHERTZ
+    sharpness = np.where(2 * running <= room, c.apart_sharpness, c.total_sharpness)
+    return _slowest(sharpness, compute + reading * waiting, reading + gap + idle) / _MEGAHERTZ

@@ -12,14 +12,15 @@ import numpy as np
 from codegen.config import Config
 from codegen.cost import microseconds
 from codegen.grid import Shape
-from codegen.plan import Plan, Tiling
+from codegen.plan import Plan, Tiling, round_up
 from codegen.tilings import legal_tilings, pick, promising
 from mma_support import BackendUnsupported
 
 PORTFOLIO = 12
-# The M that a portfolio is chosen for: powers of two, which are the commonest, count for more.
-_LADDER = np.concatenate([1 << np.arange(3, 15), np.geomspace(20, 7000, 52).astype(int)])
-_LADDER_WEIGHTS = np.where(_LADDER & (_LADDER - 1), 1.0, 4.0)
+# The M that a portfolio is chosen for, and how much each counts: all are as likely in their logarithm, in a tile's
+# steps of 8, and powers of two are commoner still.
+_LIKELY = np.concatenate([round_up(np.geomspace(1, 7000, 78).astype(int), 8), np.repeat(1 << np.arange(3, 15), 4)])
+_LADDER, _LADDER_WEIGHTS = np.unique(_LIKELY, return_counts=True)
 _AVERSION = 15  # to large losses: one of 1/15 counts double
 _WORST_LOSS = 0.5  # no tiling gets credit for being less bad than this
 

@@ -15,6 +15,7 @@ from reference import (
     operands,
     poisoned,
     product,
+    random_data,
     real,
     relative_error,
     scaled,
@@ -77,6 +78,13 @@ def test_views_of_larger_buffers(device):
     buffer = poisoned((1024, 1024), device=device)
     assert_product(cf.gemm(a, b, out=buffer[256:768, 512:]), a, b)
     assert int(buffer.isnan().sum()) == 1024 * 1024 - 512 * 512
+
+
+def test_rows_that_overlap_and_batches_between_rows(device):
+    windows = random_data((2000,), device=device).unfold(0, 272, 16)
+    interleaved = random_data((72, 3, 272), device=device).permute(1, 2, 0)
+    check_gemm(windows, interleaved[0])
+    check_gemm(windows, interleaved)
 
 
 def test_storage_offset_of_one(device):

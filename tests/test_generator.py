@@ -45,6 +45,7 @@ FP8 = {
     "epilogue": product(4096, bias=meta(N), activation="gelu", residual=meta(4096, N)),
     "fast": product(4096, fast_accum=True),
     "block": product(4096, BLOCKS),
+    "stream-K": product(4096, BLOCKS, config=cf.Config(192, 128, stream_k=True)),
     "1x128 on both sides": product(4096, (BLOCKS[0], BLOCKS[0]), out_dtype=torch.float32),
     "row, M = 16": product(16),
     "block, M = 16": product(16, BLOCKS),
@@ -88,6 +89,14 @@ def test_hopper_kernels_use_wgmma_and_tma_without_spills(kind, tmp_path):
         assert re.search(r"cp\.async\.bulk\.tensor\.\dd\.shared::\w+\.global", ptx)
         assert re.search(r"cp\.async\.bulk\.tensor\.\dd\.global\.shared", ptx)
         assert spills(sass) == 0
+
+
+@pytest.mark.parametrize("stream_k", [False, True])
+def test_unpromoted_products_overlap(stream_k, tmp_path):
+    """The assembler waits after every one, silently, if it cannot follow where their sums come from."""
+    call = product(4096, fast_accum=True, config=cf.Config(128, 256, stream_k=stream_k))
+    [(_, sass)] = compiled(call, Target("sm_90a", 132), tmp_path)
+    assert "WARPGROUP.DEPBAR.LE gsb0, 0x1" in sass
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89", "sm_100a", "sm_120a"])

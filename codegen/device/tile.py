@@ -133,7 +133,7 @@ class Step:
     def overlapped(self, first: Value, last: Value) -> Iterator[Block]:
         """Each stage is released once the next one's products have started."""
         ring, previous = self.ring, control.Variable(Int32(0))
-        some, none = control.either(last > first)
+        some, none = control.either(last > first)  # without this branch, sums that start nonzero lose the overlap
         with some:
             for step in control.loop(first, last):
                 yield from self._blocks(step, ring.slot)

@@ -19,7 +19,7 @@ from codegen.device.control import Value, select, when
 from codegen.device.memory import LONGEST_LINE
 from codegen.device.ring import Ring
 from codegen.device.schedule import Work, tiles
-from codegen.hopper.tma import Box, map_address
+from codegen.hopper.tma import Box, Destination, map_address
 from codegen.plan import LoopPlan, Plan
 from codegen.sizes import Sizes
 
@@ -117,7 +117,8 @@ class _Operand:
     def load(self, step: Value, slot: Value, barrier: Any) -> None:
         for offset, origin in self._panels(step):
             target = self.target + slot * self.context.shared.stage_bytes + offset
-            self.box.load(self.context, self.map, origin, target, Int32(barrier.toint()), self.policy, self.mask)
+            destination = Destination(target, Int32(barrier.toint()), self.mask)
+            self.box.load(self.context, self.map, origin, destination, self.policy)
 
     def prefetch(self, step: Value) -> None:
         for _, origin in self._panels(step):

@@ -1,4 +1,7 @@
-"""Bulk copies between a buffer and a swizzled box in shared memory. Loads fill in zeros past the buffer's edges."""
+"""Bulk copies between a buffer and a swizzled box in shared memory. Loads fill in zeros past the buffer's edges.
+
+The maps are built by the driver and the copies are inline PTX, as CuTe's TMA atoms fix a box's size when compiled.
+"""
 
 from typing import NamedTuple
 
@@ -19,6 +22,12 @@ def map_address(tensor_map: TensorMap) -> Value:
 
 def prefetch_map(tensor_map: TensorMap) -> None:
     ptx("prefetch.tensormap [$0];", map_address(tensor_map))
+
+
+class Destination(NamedTuple):
+    address: Value
+    barrier: Value  # counts the bytes that arrive
+    mask: Value  # of the cluster's thread blocks that all get them, or None
 
 
 class Box(NamedTuple):
@@ -55,44 +64,25 @@ class Box(NamedTuple):
         return int(plan.buffer(self.name).dtype.bytes == 0)
 
     def _copy(self, context: Context, text: str, tensor_map: Value, origin: Position, *others: Value) -> None:
-        """One lane runs `text`, in which the others are $1, $2, ..."""
+        """One lane runs the bulk copy `text`, in which the others are $1, $2, ..."""
         _, strides = context.arguments.place(context.plan, self.name)
         place = [origin[self.along] >> self._packed(context.plan), origin[self.across]]
         if "b" in strides:
             place.append(select(strides["b"] == 0, Int32(0), origin["b"]))
         box = ", ".join(f"${len(others) + 1 + axis}" for axis in range(len(place)))
+        text = text.format(tensor=f"tensor.{len(place)}d", box=f"[$0, {{{box}}}]")
         with cute.arch.elect_one():
-            ptx(
-                text.format(tensor=f"tensor.{len(place)}d", box=f"[$0, {{{box}}}]"),
-                tensor_map,
-                *others,
-                *map(Int32, place),
-            )
+            ptx(f"cp.async.bulk.{text};", tensor_map, *others, *map(Int32, place))
 
-    def load(
-        self,
-        context: Context,
-        tensor_map: Value,
-        origin: Position,
-        target: Value,
-        barrier: Value,
-        policy: Value,
-        mask: Value,
-    ) -> None:
-        """With a `mask`, the box arrives in each of those thread blocks of the cluster."""
-        text = "cp.async.bulk.{tensor}.shared::cluster.global.mbarrier::complete_tx::bytes"
-        if mask is None:
-            text, others = text + ".L2::cache_hint [$1], {box}, [$2], $3;", [policy]
-        else:
-            text, others = text + ".multicast::cluster.L2::cache_hint [$1], {box}, [$2], $3, $4;", [mask, policy]
-        self._copy(context, text, tensor_map, origin, target, barrier, *others)
+    def load(self, context: Context, tensor_map: Value, origin: Position, to: Destination, policy: Value) -> None:
+        text, others = ".L2::cache_hint [$1], {box}, [$2], $3", [policy]
+        if to.mask is not None:
+            text, others = f".multicast::cluster{text}, $4", [to.mask, policy]
+        text = "{tensor}.shared::cluster.global.mbarrier::complete_tx::bytes" + text
+        self._copy(context, text, tensor_map, origin, to.address, to.barrier, *others)
 
     def prefetch(self, context: Context, tensor_map: Value, origin: Position, policy: Value) -> None:
-        self._copy(
-            context, "cp.async.bulk.prefetch.{tensor}.L2.global.L2::cache_hint {box}, $1;", tensor_map, origin, policy
-        )
+        self._copy(context, "prefetch.{tensor}.L2.global.L2::cache_hint {box}, $1", tensor_map, origin, policy)
 
     def store(self, context: Context, tensor_map: Value, source: Value, origin: Position) -> None:
-        self._copy(
-            context, "cp.async.bulk.{tensor}.global.shared::cta.bulk_group {box}, [$1];", tensor_map, origin, source
-        )
+        self._copy(context, "{tensor}.global.shared::cta.bulk_group {box}, [$1]", tensor_map, origin, source)

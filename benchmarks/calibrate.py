@@ -108,6 +108,12 @@ def races(kind: str, shapes: list[suites.Shape], best: int = 3, raced: int = 16)
         yield everyone._replace(tilings=[everyone.tilings[at] for at in everyone.predicted().argsort()[:raced]])
 
 
+def shapes_of(seed: int) -> list[suites.Shape]:
+    """In every fourth, K leaves the operands' lines off their 128-byte boundaries."""
+    shapes = enumerate(suites.random_shapes(120, seed))
+    return [(m, n, k + (16 * (at // 4 % 7 + 1) if at % 4 == 0 else 0)) for at, (m, n, k) in shapes]
+
+
 class _Memory:
     """Random data of each type, handed out in turn, so that L2 is always cold."""
 
@@ -210,7 +216,7 @@ def main() -> None:
     parser.add_argument("files", nargs="+", type=Path)
     options = parser.parse_args()
     if options.step == "plan":
-        planned = [race for seed, kind in enumerate(KINDS, 100) for race in races(kind, suites.random_shapes(40, seed))]
+        planned = [race for seed, kind in enumerate(KINDS, 100) for race in races(kind, shapes_of(seed))]
         options.files[0].write_bytes(pickle.dumps(planned))
     elif options.step == "measure":
         options.files[1].write_bytes(pickle.dumps(list(measure(pickle.loads(options.files[0].read_bytes())))))

@@ -73,9 +73,15 @@ def _band(problem: Problem, plan: Plan) -> int:
 
 
 def shape_of(problem: Problem) -> Shape:
-    extents = problem.extents
-    nodes = analyse(problem.program, problem.target).epilogue_nodes
-    return Shape(extents.b, extents.n, extents.k, problem.target.sm_count, nodes)
+    extents, buffers, facts = problem.extents, problem.program.buffers, analyse(problem.program, problem.target)
+    distances = (
+        stride * buffers[at].dtype.bits // 8
+        for at in {at for loop in facts.loops for dot in loop.dots for at in (dot.left, dot.right)}
+        for dim, stride in zip(buffers[at].dims, problem.layouts[at].strides, strict=True)
+        if dim.axis in "mn"
+    )
+    alignment = math.gcd(128, *distances)
+    return Shape(extents.b, extents.n, extents.k, problem.target.sm_count, facts.epilogue_nodes, alignment)
 
 
 def request_of(problem: Problem, config: Config) -> selection.Request:

@@ -19,6 +19,7 @@ class Constants(NamedTuple):
     # A step
     sm_rate: float = 90.3  # into one multiprocessor
     l2_rate: float = 7570
+    straddle: float = 0.7  # the share more of what it asks for, each time that the lines' alignment halves from 128
     shared_rate: float = 132  # from shared memory to the tensor cores
     load_latency: float = 1650
     dot_latency: float = 159  # from starting a dot until its sums can be read, beyond the tensor cores' own time
@@ -26,7 +27,7 @@ class Constants(NamedTuple):
     scale: float = 0.146  # more, if it is scaled too
     column_scale: float = 3.35  # for each different scale among a thread's columns
     widen: float = 0.784  # for each position of K
-    fold: float = 0.271  # the share more, if scales are multiplied in
+    fold: float = 0.54  # the share more, if scales are multiplied in
     widen_latency: float = 365
     issue: float = 3.81  # how long that arithmetic occupies the multiprocessor, for each cycle of its own
     stall: float = 0.0911  # the share of a step for which the tensor cores then idle, without a third warpgroup
@@ -35,8 +36,7 @@ class Constants(NamedTuple):
     load: float = 190  # the loader's own time
     multicast: float = 254
     gather: float = 3.91  # for each narrow scale
-    gather_word: float = 0.35  # or for each word of them
-    warp_step: float = 200
+    warp_step: float = 450
     warp_product: float = 0.00095
     warp_widen: float = 2.06
     step_sharpness: float = 2.83
@@ -93,7 +93,7 @@ class _Step(NamedTuple):
     from_l2: Number
 
 
-def _step(plan: Plan, loop: LoopPlan, c: Constants) -> _Step:
+def _step(plan: Plan, loop: LoopPlan, shape: Shape, c: Constants) -> _Step:
     tiling, step, widens = plan.tiling, plan.step(loop), plan.upcasts(loop)
     sizes, axes = plan.operand_bytes(loop), plan.operands(loop)
     rows, cols = (
@@ -122,9 +122,7 @@ def _step(plan: Plan, loop: LoopPlan, c: Constants) -> _Step:
     loading = c.load + c.multicast * (tiling.multicast > 1)
     # Narrow scales are gathered one by one, unless a step has a whole word of them.
     narrow = [name for name in loop.vectors if plan.buffer(name).dtype.bytes < 4]
-    gathering = sum(plan.vector_shape(name)[2] for name in narrow) * (
-        c.gather * (step // plan.block(loop) % 4) + c.gather_word
-    )
+    gathering = c.gather * sum(plan.vector_shape(name)[2] for name in narrow) * (step // plan.block(loop) % 4)
     own = _slowest(
         c.step_sharpness,
         chain,
@@ -135,10 +133,10 @@ def _step(plan: Plan, loop: LoopPlan, c: Constants) -> _Step:
     stalls = (tiling.warpgroups < 3) * (not loop.in_place) / max(len(loop.dots), 1)
     coupled = (tiling.multicast > 1) * (not widens)
     tensor = tensor * (1 + c.few_stages / tiling.stages + c.stall * stalls + c.coupling * coupled)
-    busy = tensor, c.issue * arithmetic * tiling.warpgroups, (rows + cols) / c.sm_rate, reads / c.shared_rate
-    return _Step(
-        own, _slowest(c.step_sharpness, *busy), (rows / tiling.cluster_cols + cols / tiling.cluster_rows) / c.l2_rate
-    )
+    asked, straddling = rows / tiling.cluster_cols + cols / tiling.cluster_rows, np.log2(128 / shape.alignment)
+    arriving = (rows + cols + c.straddle * straddling * asked) / c.sm_rate
+    busy = tensor, c.issue * arithmetic * tiling.warpgroups, arriving, reads / c.shared_rate
+    return _Step(own, _slowest(c.step_sharpness, *busy), asked / c.l2_rate)
 
 
 def _epilogue(plan: Plan, shape: Shape, c: Constants) -> Number:
@@ -165,7 +163,7 @@ def microseconds(plan: Plan, shape: Shape, m: Number, c: Constants = H100) -> Nu
     tiling, epilogue = plan.tiling, _epilogue(plan, shape, c)
     tiles, room, launched, streams = grid_of(plan, shape, m)
     steps = [
-        (ceil(ceil(k, plan.step(loop)), tiling.split), _step(plan, loop, c))
+        (ceil(ceil(k, plan.step(loop)), tiling.split), _step(plan, loop, shape, c))
         for loop, k in zip(plan.loops, shape.k, strict=True)
     ]
     doublings = np.log2(ceil(m, tiling.extent("m")))

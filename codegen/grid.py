@@ -19,6 +19,7 @@ class Shape(NamedTuple):
     k: tuple[int, ...]
     sm_count: int
     epilogue_nodes: int
+    alignment: int  # the bytes, up to 128, that divide the distance between any operand's lines
 
 
 class Grid(NamedTuple):

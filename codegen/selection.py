@@ -64,7 +64,7 @@ def _keep(candidates: list[Tiling], positions: list[int]) -> list[Tiling]:
 def _portfolio(request: Request) -> list[Tiling]:
     """The tilings that lose least against the best at each M of the ladder: chosen greedily, then each chosen anew."""
     candidates = _candidates(request.plan, request.config, request.upcast_axis, request.can_split)
-    times = _times(request, candidates, _LADDER)
+    times = _times(request, candidates, _LADDER * (min(request.shape.b, 8) if request.plan.offsets else 1))
     losses = np.minimum(np.log(times / times.min(axis=1, keepdims=True)), _WORST_LOSS)
     losses += _AVERSION * losses**2
     chosen: list[int] = []

@@ -141,6 +141,7 @@ def promising(plan: Plan) -> Number:
         & ((tiling.blocks_per_sm == 1) | (area <= 128 * (64 if widens else 32)))
         & ((tiling.depth == 1) | (area <= 128 * 64) | long_steps)
         & ((tiling.cluster_rows * tiling.split > 1) | (area < 128 * 176) | (not widens or plan.family == "warp"))
+        & ((tiling.depth == 1) | (not plan.software_fp8 or plan.family == "hopper"))
         & ((tiling.split <= 2) | (area <= 128 * 64))
         & ((tiling.teams == 1) | (area >= 128 * 128))
         & ((tiling.stream_k == 0) | (area >= 128 * 128) & (tiling.multicast > 1))

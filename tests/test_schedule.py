@@ -57,8 +57,9 @@ def walker(plan):
 
 @pytest.mark.parametrize("stream_k", [False, True])
 def test_each_step_of_each_tile_is_taken_once_and_in_order(stream_k):
+    """With the longest K, M = 5000 has four equal bands, and M = 5200 a shorter last one."""
     config, work_of, shared = cf.Config(128, 128, False, 1, 1, 1, depth=1, stream_k=stream_k), None, 0
-    for m, n, k in itertools.product((1, 1100, 5000), (100, 4000), (100, 1200, 20000)):
+    for m, n, k in itertools.product((1, 1100, 5000, 5200), (100, 4000), (100, 1200, 20000)):
         plan, launchable = planned((m, n, k), config)
         work_of = work_of or walker(plan)
         steps, takers = collections.defaultdict(list), collections.defaultdict(list)
